@@ -1,0 +1,147 @@
+"""The last tier: one file of checksummed blocks, written and read by a background thread."""
+
+import ctypes
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from io import FileIO
+
+import xxhash
+from torch import Tensor
+
+from ..errors import SpillError
+from ..geometry import Interval
+from ..sizes import format_size
+from .extents import Extents
+from .folder import Folder
+from .tiles import address_of
+
+_REMEMBERED = 512e6  # bytes
+_WAY_OUT = "Free some space, name another spill_dir (--spill-dir), or raise the budget."
+
+
+@dataclass(slots=True)
+class Record:
+    runs: list[Interval]
+    checksum: int | None = None
+
+
+class Job:
+    def __init__(self, future: Future[None]) -> None:
+        self._future = future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def wait(self) -> None:
+        self._future.result()
+
+
+class Disk:
+    """Jobs run in order on one thread, so a freed range can be handed out again at once."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.extents = Extents()
+        self.written = 0
+        self._timed_bytes, self._timed_seconds = 64e6, 64e6 / 1.5e9  # a guess, until measured
+        self._file: FileIO | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fullres-spill")
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._timed_bytes / self._timed_seconds
+
+    def write(self, *pieces: Tensor) -> tuple[Record, Job]:
+        nbytes = sum(piece.numel() for piece in pieces)
+        missing = Extents.rounded(nbytes) - self.extents.available
+        if missing > 0:
+            self._grow(missing)
+        record = Record(self.extents.take(nbytes))
+        self.written += nbytes
+        return record, Job(self._thread.submit(self._write, record, pieces))
+
+    def read(self, ticket: Record, *pieces: Tensor) -> Job:
+        return Job(self._thread.submit(self._read, ticket, pieces))
+
+    def free(self, ticket: Record) -> None:
+        self.extents.give(ticket.runs)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        if self._file is not None:
+            self._file.close()
+
+    def _grow(self, nbytes: int) -> None:
+        if self.extents.size + nbytes > self.folder.limit:
+            raise SpillError(
+                f"This step needs at least {format_size(self.extents.size + nbytes)} in the spill "
+                f"folder {self.folder.path}, and may use {format_size(self.folder.limit)} there. "
+                f"Raise disk_limit (--disk-limit) if you set it. {_WAY_OUT}"
+            )
+        if self._file is None:
+            self._file = self.folder.new_file()
+            self.folder.warn_if_in_memory()
+        self.extents.grow(nbytes)
+
+    def _write(self, record: Record, pieces: Sequence[Tensor]) -> None:
+        assert self._file is not None
+        began, checksum = time.perf_counter(), xxhash.xxh3_64()
+        try:
+            for offset, memory in _scatter(record.runs, pieces):
+                checksum.update(memory)
+                self._timed_bytes += len(memory)
+                self._file.seek(offset)
+                while memory:
+                    memory = memory[self._file.write(memory) :]
+        except OSError as error:
+            raise SpillError(
+                f"Cannot write to the spill folder {self.folder.path}, where this step needs at "
+                f"least {format_size(self.extents.size)}: {error.strerror}. {_WAY_OUT}"
+            ) from error
+        record.checksum = checksum.intdigest()
+        self._timed_seconds += time.perf_counter() - began
+        if self._timed_bytes > _REMEMBERED:  # a file is slower to grow than to overwrite
+            self._timed_bytes, self._timed_seconds = self._timed_bytes / 2, self._timed_seconds / 2
+
+    def _read(self, record: Record, pieces: Sequence[Tensor]) -> None:
+        assert self._file is not None
+        checksum = xxhash.xxh3_64()
+        try:
+            for offset, memory in _scatter(record.runs, pieces):
+                self._file.seek(offset)
+                rest = memory
+                while rest:
+                    count = self._file.readinto(rest)
+                    if not count:
+                        raise self._damaged("the file has been cut short", pieces)
+                    rest = rest[count:]
+                checksum.update(memory)
+        except OSError as error:
+            raise self._damaged(str(error.strerror), pieces) from error
+        if checksum.intdigest() != record.checksum:
+            raise self._damaged("its checksum has changed", pieces)
+
+    def _damaged(self, cause: str, pieces: Sequence[Tensor]) -> SpillError:
+        size = format_size(sum(piece.numel() for piece in pieces))
+        return SpillError(
+            f"Cannot read a block of {size} back from the spill folder {self.folder.path}: "
+            f"{cause}. Check the disk, or name another spill_dir (--spill-dir)."
+        )
+
+
+def _scatter(runs: list[Interval], pieces: Sequence[Tensor]) -> Iterator[tuple[int, memoryview]]:
+    """Pair up ranges of the file with ranges of the pieces' memory."""
+    rest = iter(runs)
+    lo = hi = 0
+    for piece in pieces:
+        # Not `numpy()`, which would mark the storage as exported for good.
+        array = (ctypes.c_char * piece.numel()).from_address(address_of(piece))
+        memory = memoryview(array).cast("B")
+        while memory:
+            if lo == hi:
+                lo, hi = next(rest)
+            count = min(hi - lo, len(memory))
+            yield lo, memory[:count]
+            lo, memory = lo + count, memory[count:]

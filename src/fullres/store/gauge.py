@@ -1,0 +1,110 @@
+"""Reads how much memory is really in use, from the operating system."""
+
+import ctypes
+import sys
+from typing import Protocol
+
+import psutil
+
+from ..sizes import GIB, KIB, MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_MODULE = 128 * KIB  # what one takes on average, as in torch._dynamo
+
+
+class Gauge(Protocol):
+    def capacity(self) -> int: ...
+
+    def spare(self) -> int:
+        """What a budget may take on top of `used()`, leaving the machine room to live."""
+
+    def used(self) -> int:
+        """The figure that the limit bounds. It counts freed memory that the allocator keeps."""
+
+    def peak(self) -> int: ...
+
+    def trim(self) -> None:
+        """Make the allocator give back what is free."""
+
+    def start(self, limit: int) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class ProcessGauge:
+    """The tensors alive at entry, plus the growth of resident memory since."""
+
+    def __init__(self, tensors_at_entry: int) -> None:
+        self._process = psutil.Process()
+        self._libc = _glibc()
+        self.trim()
+        self._files = 0
+        self._last = self._resident()
+        self._floor = self._last - tensors_at_entry
+        self._modules = len(sys.modules)
+        self._peak, self._high_water = tensors_at_entry, self._system_peak()
+
+    def capacity(self) -> int:
+        return psutil.virtual_memory().total
+
+    def spare(self) -> int:
+        available = psutil.virtual_memory().available
+        return available - min(available // 5, 4 * GIB)
+
+    def used(self) -> int:
+        resident = self._resident()
+        if (imported := len(sys.modules) - self._modules) > 0:
+            # Libraries are outside the budget, also those that a script imports inside it.
+            self._floor += max(0, min(resident - self._last, imported * _MODULE))
+            self._modules += imported
+        self._last = resident
+        self._peak = max(self._peak, resident - self._floor)
+        return resident - self._floor
+
+    def peak(self) -> int:
+        """The system's high-water mark if this run set it, else the highest reading."""
+        self.used()
+        high_water = self._system_peak()
+        if high_water > self._high_water:
+            self._peak = max(self._peak, high_water - self._files - self._floor)
+            self._high_water = high_water
+        return self._peak
+
+    def trim(self) -> None:
+        if self._libc:
+            self._libc.malloc_trim(0)
+
+    def start(self, limit: int) -> None:
+        # glibc maps each large tensor afresh and unmaps it when freed, so that every tile would
+        # pay for its page faults. On the heap, a freed tile is the buffer of the next one.
+        if self._libc:
+            self._libc.mallopt(_M_MMAP_MAX, 0)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+    def stop(self) -> None:
+        # glibc cannot go back to adapting its thresholds. These are the ones it adapts up to.
+        if self._libc:
+            self._libc.mallopt(_M_MMAP_MAX, 65536)
+            self._libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+        self.trim()
+
+    def _resident(self) -> int:
+        info = self._process.memory_info()
+        files = getattr(info, "shared", 0)  # Linux tells library code and mapped files apart
+        self._files = max(self._files, files)
+        return info.rss - files
+
+    def _system_peak(self) -> int:
+        if sys.platform == "win32":
+            return self._process.memory_info().peak_wset
+        else:
+            import resource
+
+            unit = 1 if sys.platform == "darwin" else KIB
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None

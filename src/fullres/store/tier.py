@@ -1,0 +1,26 @@
+"""What the pool asks of the place below it."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+
+class Transfer(Protocol):
+    def done(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Order all later work after the copy. Until then its tensor must stay allocated."""
+
+
+class Tier(Protocol):
+    @property
+    def bytes_per_second(self) -> float: ...
+
+    def write(self, data: Tensor) -> tuple[Any, Transfer]:
+        """Start to copy out a flat tensor of bytes. Returns a ticket for `read` and `free`."""
+
+    def read(self, ticket: Any, into: Tensor) -> Transfer: ...
+
+    def free(self, ticket: Any) -> None: ...
+
+    def close(self) -> None: ...
