@@ -1,0 +1,44 @@
+"""Memory that stock kernels take beside their results, when they run on whole tensors."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NONE = {"cat", "stack", "mm", "addmm", "bmm", "index", "index_select", "gather", "embedding"}
+_LOSSES = ("loss", "entropy")
+
+
+def workspace(name: str, args: Sequence[Any], inputs: Sequence[Tensor], results: int) -> int:
+    """An upper estimate, in bytes, for an op whose results take `results` bytes."""
+    sizes = [tensor.nbytes for tensor in inputs]
+    if name.startswith("convolution"):
+        return _convolution(name, args, sum(sizes), results)
+    if not inputs:
+        return 0
+    gathered = sum(tensor.nbytes for tensor in inputs if not tensor.is_contiguous())
+    if name in _NONE or name.startswith(("new_", "native_batch_norm", "max_pool", "nll_loss")):
+        return gathered
+    if any(word in name for word in _LOSSES):
+        return gathered + 3 * max(sizes)
+    if name in ("sort", "topk", "median", "kthvalue") or "unique" in name:
+        return results + 16 * inputs[0].numel()  # a copy of the values, and their indices
+    return gathered + results
+
+
+def _convolution(name: str, args: Sequence[Any], inputs: int, results: int) -> int:
+    backward = name.endswith("backward")
+    x, weight = args[backward], args[1 + backward]
+    transposed = args[7 if backward else 6]
+    # Libraries convert each side to a layout of their own, and a transposed result twice.
+    copies = inputs + (2 if transposed else 1) * results
+    onednn = x.dtype == torch.float32 and (len(x) > 1 or prod(x.shape[:4]) > 20480)
+    if onednn or not x.is_cpu:
+        return copies
+    if transposed:
+        positions = x.numel() // x.shape[1]
+    else:
+        positions = (args[0].numel() if backward else results // x.itemsize) // len(weight)
+    return copies + positions * prod(weight.shape[1:]) * x.itemsize
