@@ -1,0 +1,1 @@
+"""Decides cost and never values: what to fuse, keep, recompute or spill, and in which tiles."""

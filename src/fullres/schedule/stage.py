@@ -1,0 +1,109 @@
+"""A stage computes one value tile by tile, with the cheap recipes before it fused in."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..geometry import Box, Grid, volume
+from ..rules.value import Value
+from ..store.stored import Borrowed, Stored
+from ..store.tiles import storage_key
+
+
+class Step(NamedTuple):
+    value: Value
+    box: Box
+    arguments: list[int | None] | None  # earlier steps, or None if this one reads data
+
+    @property
+    def nbytes(self) -> int:
+        return volume(self.box[: len(self.value.shape)]) * self.value.dtype.itemsize
+
+
+class Stage:
+    def __init__(self, value: Value, earlier: Mapping[Value, Stored]) -> None:
+        assert value.recipe is not None
+        self.value, self.recipe = value, value.recipe
+        self.earlier = earlier  # the results of the stages that run beside this one
+        self.domain = value.shape + self.recipe.inner
+        self.grid = Grid(self.domain, (1,) * len(self.domain))
+
+    def source(self, value: Value) -> Stored | Borrowed | None:
+        return value.data or self.earlier.get(value)
+
+    def steps(self, box: Box) -> list[Step]:
+        """What to read and compute for one box. The stage's own recipe comes last."""
+        steps: list[Step] = []
+        self._expand(self.value, box, steps, {})
+        return steps
+
+    def _expand(
+        self, value: Value, box: Box, steps: list[Step], seen: dict[tuple[Value, Box], int]
+    ) -> None:
+        assert value.recipe is not None
+        arguments: list[int | None] = []
+        for source, needed in zip(value.inputs, value.recipe.needs(box)):
+            if needed is None:
+                arguments.append(None)
+                continue
+            place = seen.get((source, needed))
+            if place is None:
+                if source.data is not None or source in self.earlier:
+                    steps.append(Step(source, needed, None))
+                else:
+                    self._expand(source, needed, steps, seen)
+                place = seen[source, needed] = len(steps) - 1
+            arguments.append(place)
+        steps.append(Step(value, box, arguments))
+
+    def run(self, steps: list[Step]) -> tuple[Tensor, bool]:
+        """The tile, and whether its memory is its own."""
+        tiles: list[Any] = []
+        last, borrowed = _last_readers(steps), set()
+        for place, (value, box, arguments) in enumerate(steps):
+            if arguments is None:
+                source = self.source(value)
+                assert source is not None
+                tile = source.read(box)
+                if not self.recipe.heavy:
+                    borrowed.add(storage_key(tile))
+            else:
+                assert value.recipe is not None
+                tile = value.recipe.compute(box, *_picked(tiles, arguments))
+                for a in arguments:
+                    if a is not None and last[a] == place:
+                        tiles[a] = None  # so that the next result reuses memory still in cache
+            tiles.append(tile)
+        return tile, storage_key(tile) not in borrowed
+
+
+def _picked(tiles: list[Any], places: list[int | None]) -> list[Any]:
+    return [None if place is None else tiles[place] for place in places]
+
+
+def _last_readers(steps: list[Step]) -> dict[int, int]:
+    return {a: i for i, step in enumerate(steps) for a in step.arguments or () if a is not None}
+
+
+def held_sizes(steps: list[Step]) -> list[int]:
+    """Per step, the memory of its tile. A broadcast takes no more than what it repeats."""
+    sizes: list[int] = []
+    for step in steps:
+        nbytes, recipe = step.nbytes, step.value.recipe
+        if step.arguments is not None and recipe and recipe.free and step is not steps[-1]:
+            nbytes = sum(sizes[a] for a in step.arguments if a is not None)
+        sizes.append(nbytes)
+    return sizes
+
+
+def peak_memory(steps: list[Step], sizes: list[int]) -> int:
+    last, alive, peak = _last_readers(steps), 0, 0
+    for place, (value, box, arguments) in enumerate(steps):
+        alive += sizes[place]
+        if arguments is not None and value.recipe:
+            read = {a for a in arguments if a is not None}
+            touched = sizes[place] + sum([sizes[a] for a in read])
+            peak = max(peak, alive + value.recipe.scratch(box, touched))
+            alive -= sum([sizes[a] for a in read if last[a] == place])
+    return max(peak, 2 * sizes[-1])
