@@ -1,0 +1,31 @@
+"""Finds the tensors that were made before a budget began."""
+
+import gc
+
+import torch
+from torch import Tensor
+
+from . import internals
+
+
+def live_tensors(device: torch.device) -> list[Tensor]:
+    """One per storage, the largest. Those that only an autograd graph holds are missed."""
+    kinds = {Tensor}
+    stack = [Tensor]
+    while stack:
+        below = [kind for kind in stack.pop().__subclasses__() if internals.is_plain_type(kind)]
+        kinds.update(below)
+        stack += below
+    tensors = [item for item in gc.get_objects() if type(item) in kinds]
+    tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]  # held only in C++
+    found: dict[int, Tensor] = {}
+    for tensor in tensors:
+        if (
+            tensor.device == device
+            and not internals.is_transformed(tensor)
+            and not tensor.is_nested
+        ):
+            key = internals.storage_key(tensor)
+            if key not in found or tensor.numel() > found[key].numel():
+                found[key] = tensor
+    return list(found.values())

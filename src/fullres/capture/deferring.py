@@ -1,0 +1,143 @@
+"""Runs an op through its rule: its results are hollow tensors, and its writes are recipes."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..geometry import dense_strides, is_dense
+from ..rules.mapped import elementwise
+from ..rules.registry import Call, Layout, Rule, Unsupported, require
+from ..rules.value import Value
+from ..schedule.graph import pending
+from .ops import OpInfo, map_tensors
+from .origin import Origin
+from .refill import Refiller
+from .storages import Slot, Storages
+
+
+@dataclass
+class Built:
+    """An op's recipes. Nothing has changed yet, so it can still run whole instead."""
+
+    results: list[tuple[Value | None, Any]]  # with a layout, or with a result that is no tensor
+    writes: list[tuple[Tensor, Value]]
+    urgent: list[Value]
+    single: bool
+
+
+def build(
+    storages: Storages, info: OpInfo, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any],
+    layouts: tuple[Any, ...], origin: Origin,
+) -> Built:  # fmt: skip
+    """Raises `Unsupported` if the rule does not cover the call."""
+    device, tensors = storages.device, dict[Value, Tensor]()
+    first = Value((), torch.bool).serial
+
+    def value_of(tensor: Tensor) -> Value | None:
+        if not tensor.numel():
+            require(info.takes_empty)
+            return None
+        value = storages.value_of(tensor)
+        if tensor.device != device and info.name in ("copy", "_to_copy"):
+            # Pageable memory is staged before the call returns. Pinned memory is read later.
+            queued = tensor.is_cpu and not tensor.is_pinned()
+            value = elementwise(lambda tile: tile.to(device, non_blocking=queued), value)
+        else:
+            require(tensor.device == device or (tensor.is_cpu and not tensor.dim()))
+        tensors[value] = tensor
+        return value
+
+    require(layouts and all(prod(layout.shape) for layout in layouts[:1] if layout))
+    positional, named = map_tensors(value_of, info.bind(args, kwargs))
+    call = Call(info.functional, info.name, device, layouts, [a.name for a in info.arguments])
+    returned = rule(call, *positional, **named)
+    single = not isinstance(returned, tuple)
+    results = list(zip([returned] if single else returned, layouts))
+    require(len(results) == len(layouts))
+    for value, layout in results:
+        require(not value or (value.shape, value.dtype) == (layout.shape, layout.dtype))
+    writes = [(tensors[old], new) for old, new in call.writes]
+    if info.in_place:
+        writes, results = [(args[0], returned)], []
+    for value in pending(
+        [*[new for _, new in writes], *[v for v, _ in results if v]], _Older(first)
+    ):
+        value.origin = origin
+    return Built(results, writes, call.urgent, single)
+
+
+class _Older:
+    def __init__(self, serial: int) -> None:
+        self.serial = serial
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(value.serial < self.serial)
+
+
+def commit(
+    storages: Storages, refiller: Refiller, built: Built, activation: bool, small: int, wait: bool
+) -> list[Any]:
+    """Carry out the writes and make the results. Those below `small` bytes become real: at once,
+    or with `wait` when the backward pass ends."""
+    # First all that can fail, so that a failed call leaves no tensor behind and changes none.
+    now = [v for v, _ in built.results if v and v.inputs and v.nbytes < small and not wait]
+    real = [new for target, new in built.writes if not _is_hollow(storages.find(target))]
+    refiller.compute([*built.urgent, *now, *real])
+    results: list[Any] = []
+    due = []
+    for value, layout in built.results:
+        if not isinstance(layout, Layout):
+            results.append(layout)
+            continue
+        if value is None:  # such as a library's scratch space, or the seed of a dropout of zero
+            results.append(torch.zeros(layout.shape, dtype=layout.dtype, device=storages.device))
+            continue
+        if not is_dense(layout.shape, layout.strides):
+            layout = Layout(layout.shape, dense_strides(layout.shape), layout.dtype)
+        results.append(tensor := storages.new_hollow(value, layout, activation))
+        if value.nbytes < small and (slot := storages.find(tensor)):
+            due.append(slot)
+    if wait:
+        refiller.waiting.update((slot.key, slot) for slot in due)
+        due = []
+    refiller.refill(due)
+    for target, new in built.writes:
+        slot = storages.find(target)
+        if not _write_hollow(storages, target, new):
+            refiller.compute([new])
+            with storages.locked([slot] if slot else []):
+                if slot is not None:
+                    refiller.refill([slot])
+                    storages.recall_loans(slot)
+                refiller.copy(new, target)
+    return results
+
+
+def export(refiller: Refiller, built: Built, device: torch.device, pin: bool | None) -> Tensor:
+    """The result of a copy to another device, moved block by block."""
+    ((value, layout),) = built.results
+    assert value is not None
+    refiller.compute([value])
+    target = torch.empty_strided(
+        layout.shape, layout.strides, dtype=layout.dtype, device=device, pin_memory=bool(pin)
+    )
+    refiller.copy(value, target)
+    return target
+
+
+def _is_hollow(slot: Slot | None) -> bool:
+    return slot is not None and slot.value is not None
+
+
+def _write_hollow(storages: Storages, target: Tensor, new: Value) -> bool:
+    slot = storages.find(target)
+    if slot is None or not _is_hollow(slot):
+        return False
+    try:
+        storages.write(slot, target, new)
+    except Unsupported:
+        return False
+    return True

@@ -1,0 +1,194 @@
+"""Every use of PyTorch's private API. Versions are told apart by feature."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._prims_common import suggest_memory_format
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..errors import FullresError
+from ..rules.registry import Layout
+from ..store.tiles import storage_of
+
+_C: Any = torch._C
+_NEEDED = [
+    "_storage_address", "_current_graph_task_id", "_DisableTorchDispatch", "_DisableAutocast",
+    "_AutoDispatchBelowADInplaceOrView", "_dispatch_has_kernel_for_dispatch_key",
+    "_construct_storage_from_data_pointer",
+]  # fmt: skip
+# With it a hollow storage keeps its size, refuses raw reads, and can take over any memory.
+CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_") and hasattr(
+    _C, "_clear_storage_data_ptr_access_error_msg"
+)
+_RAW_READ = (
+    "fullres holds this tensor's values outside memory, and code that a budget cannot see (a C++ "
+    "extension, or another thread) tried to read them. Call `tensor.data_ptr()` first, in the "
+    "budget's thread: that brings the tensor back for good."
+)
+# Python methods that reach a tensor's memory without dispatching an op.
+EXPORTS = ("numpy", "data_ptr", "const_data_ptr", "__dlpack__", "__array__")
+PEEKS = ("tolist", "__repr__", "untyped_storage", "_typed_storage", "apply_", "map_", "map2_")
+
+
+def check_support() -> None:
+    missing = [name for name in _NEEDED if not hasattr(_C, name)]
+    if not CAN_SWAP and not hasattr(_C._dynamo.guards, "_reinterpret_tensor"):
+        missing.append("_reinterpret_tensor")
+    if missing:
+        raise FullresError(
+            f"fullres cannot run on PyTorch {torch.__version__}, which lacks {missing[0]}. "
+            "It needs PyTorch 2.10 or later. If yours is newer, upgrade fullres."
+        )
+
+
+class Mode(TorchDispatchMode):
+    """Hands every op to `handler(op, types, args, kwargs)`."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handler = handler
+        _hide_from_compiler(Mode.__torch_dispatch__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # its wrapper would cost more per op than the rest of the mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, types, args, kwargs or {})
+
+    def call_composite(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an op's definition in terms of others, and see those. `decompose` goes too far."""
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Keep `torch.compile` out of a function and all that it calls, at no cost per call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+@contextmanager
+def below_the_mode() -> Iterator[None]:
+    """The state in which the mode's handler runs, for engine work that starts elsewhere."""
+    with (
+        _C.DisableTorchFunction(),
+        _C._DisableTorchDispatch(),
+        _C._DisableAutocast(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an op has only a definition in terms of others. Autograd normally expands these."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    keys = ("CompositeImplicitAutograd", "CPU", "CUDA", "CompositeExplicitAutograd")
+    has = [_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys]
+    return has[0] and not any(has[1:])
+
+
+def is_plain_type(kind: type) -> bool:
+    """False for subclasses that handle ops themselves, and call plain ones in turn."""
+    return kind.__torch_dispatch__ is _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether its storage, if it has one, does not simply hold its values."""
+    return not _C._has_storage(tensor) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def suggests_channels_last(tensor: Tensor) -> bool:
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Identifies a tensor's storage. Zero if it has none, like a sparse tensor."""
+    return _storage_address(tensor) if _has_storage(tensor) else 0
+
+
+def storage_size(tensor: Tensor) -> int:
+    return storage_of(tensor).nbytes() if _has_storage(tensor) else 0
+
+
+_storage_address: Any = getattr(_C, "_storage_address", None)
+_has_storage = _C._has_storage
+
+
+def backward_pass() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return _C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def new_hollow(layout: Layout, nbytes: int, device: torch.device) -> Tensor:
+    tensor = torch.empty(0, dtype=layout.dtype, device=device)
+    if not CAN_SWAP:
+        return reinterpret(tensor, layout.shape, layout.strides, 0)
+    storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
+    tensor.set_(storage, 0, layout.shape, layout.strides)
+    _C._set_storage_data_ptr_access_error_msg(storage._cdata, _RAW_READ)
+    return tensor
+
+
+def reinterpret(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:
+    """`as_strided` without the check that the storage is large enough."""
+    shift = offset - tensor.storage_offset()
+    return _C._dynamo.guards._reinterpret_tensor(tensor, tuple(shape), tuple(strides), shift)
+
+
+def hollow_out(storage: UntypedStorage) -> None:
+    if CAN_SWAP:
+        empty = _C._construct_storage_from_data_pointer(0, storage.device, storage.nbytes())
+        storage._swap_data_ptr_(empty)  # type: ignore[attr-defined]
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, _RAW_READ)
+    else:
+        storage.resize_(0)
+
+
+def refill(storage: UntypedStorage, nbytes: int, memory: Tensor | None = None) -> None:
+    """Give a hollow storage memory: its own, or if `CAN_SWAP` that of a tensor."""
+    if CAN_SWAP:
+        new = (
+            UntypedStorage(nbytes, device=storage.device) if memory is None else storage_of(memory)
+        )
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+        storage._swap_data_ptr_(new)  # type: ignore[attr-defined]
+    else:
+        storage.resize_(nbytes)
+
+
+def python_references(reference: Callable[[], UntypedStorage | None]) -> int:
+    """How many Python names hold a storage. `torch.save` has some while it writes."""
+    return sys.getrefcount(reference()) - _references_to_unnamed_storage()
+
+
+@cache
+def _references_to_unnamed_storage() -> int:
+    tensor = torch.empty(1, device="cpu")
+    return sys.getrefcount(storage_of(tensor))
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        yield

@@ -1,0 +1,43 @@
+"""Holds Ctrl-C back while the engine's books are half written."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    """While `held` is positive, an interrupt waits for `deliver` or the last `release`."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self._previous: Any = None
+        self._pending = False
+
+    def __enter__(self) -> None:
+        if _on_main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            self._previous = signal.signal(signal.SIGINT, self._on_signal)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous and signal.getsignal(signal.SIGINT) == self._on_signal:
+            signal.signal(signal.SIGINT, self._previous)
+
+    def release(self) -> None:
+        self.held -= 1
+        if self._pending and not self.held:
+            self.deliver()
+
+    def deliver(self) -> None:
+        if self._pending:
+            self._pending = False
+            self._previous(signal.SIGINT, None)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self.held:
+            self._pending = True
+        else:
+            self._previous(number, frame)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
