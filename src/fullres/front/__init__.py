@@ -1,0 +1,1 @@
+"""Talks to people: the Python API, the command and reports."""

@@ -1,0 +1,4 @@
+"""`fullres demo`: the same training, plainly and under a budget.
+
+command -> picture -> one process per side (job -> side: network, peak) -> text
+"""
