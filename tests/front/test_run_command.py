@@ -1,0 +1,57 @@
+"""`fullres run` as a whole. Each run imports PyTorch, so there are few."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+TRAIN = """
+import os, sys
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+import torch
+assert not torch.cuda.is_initialized()
+torch.manual_seed(0)
+conv = torch.nn.Conv2d(3, 8, 3).double()
+conv(torch.rand(1, 3, 96, 96, dtype=torch.float64)).relu().square().mean().backward()
+print(conv.weight.grad.flatten().tolist())
+sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, *words):
+        (tmp_path / "train.py").write_text(source)
+        command = [sys.executable, *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    return run
+
+
+def test_training_is_tiled_and_gives_the_same_gradients(run):
+    plain = run(TRAIN, "train.py", "4")
+    options = ["--budget", "256MiB", "--tile", "64KiB", "--device", "cpu", "--spill-dir", "spill"]
+    budgeted = run(TRAIN, "-m", "fullres", "run", *options, "train.py", "4")
+    assert budgeted.returncode == plain.returncode == 4, budgeted.stderr
+    assert json.loads(budgeted.stdout) == pytest.approx(json.loads(plain.stdout), rel=1e-10)
+    assert "of a 256 MiB budget on cpu" in budgeted.stderr
+    assert "convolution" in budgeted.stderr
+    assert "\x1b" not in budgeted.stderr
+
+
+def test_the_report_follows_a_traceback(run):
+    plain = run("1 / 0", "train.py")
+    budgeted = run("1 / 0", "-m", "fullres", "run", "train.py")
+    assert (budgeted.returncode, budgeted.stdout) == (1, "")
+    assert budgeted.stderr.startswith(plain.stderr + "fullres: peak")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("--device=abacus", "Unknown device"), ("--budget=4", "at least")]
+)
+def test_what_only_the_engine_can_refuse_is_one_line(run, option, message):
+    done = run("print('ran')", "-m", "fullres", "run", option, "train.py")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in line

@@ -1,0 +1,118 @@
+"""Compares code under a budget with plain PyTorch."""
+
+import fnmatch
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fullres
+from fullres.capture import internals
+from fullres.capture.ops import Invocation, OpInfo
+from fullres.capture.predict import predict
+from fullres.capture.session import Session
+
+CLOSE = {"rtol": 1e-9, "atol": 1e-10, "equal_nan": True}
+
+
+def engine():
+    return Session.current.engine
+
+
+@contextmanager
+def tiled(tile=512, *, room=None, device="cpu", limit="2GiB", **options):
+    """Tiles forced. With `room`, all but that many bytes of blocks and tensors spill."""
+    with fullres.budget(limit, tile=tile, device=device, **options) as run:
+        pool = engine().pool
+        slack = pool._slack
+        if room is not None:
+            pool._slack += pool.room + pool.tenants.nbytes - room
+        try:
+            yield run
+        finally:
+            pool._slack = slack
+
+
+def finish_spilling():
+    with internals.below_the_mode():
+        engine().pool.make_room(0)
+
+
+def is_hollow(tensor):
+    slot = engine().storages.find(tensor)
+    return slot is not None and slot.value is not None
+
+
+def randn(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.float64, device=device)
+
+
+def in_layout(tensor, layout):
+    if layout == "channels_last" and tensor.dim() > 2:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout == "strided" and tensor.dim():
+        return tensor.repeat_interleave(2, -1)[..., ::2]
+    if layout == "transposed" and tensor.dim() > 1:
+        return tensor.transpose(-1, -2).contiguous().transpose(-1, -2)
+    return tensor
+
+
+def any_layout(rng, tensor):
+    return in_layout(tensor, rng.choice(["contiguous", "channels_last", "strided", "transposed"]))
+
+
+def outputs_and_gradients(function, inputs):
+    inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in inputs]
+    outputs = function(*inputs)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+    terms = [(y * weights_like(y)).sum() for y in outputs if y.requires_grad]
+    if terms:
+        sum(terms).backward()
+    return [y.detach() for y in outputs] + [t.grad for t in inputs]
+
+
+def weights_like(y):
+    return torch.arange(y.numel(), dtype=y.dtype, device=y.device).cos().view(y.shape)
+
+
+def significant(shape, strides):
+    return [stride for n, stride in zip(shape, strides) if n > 1]
+
+
+class CheckedLayouts(TorchDispatchMode):
+    """A hollow result needs the real one's strides: `view` and random ops depend on them."""
+
+    info_of = staticmethod(cache(OpInfo))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        call = Invocation(self.info_of(op), args, kwargs or {})
+        returned = op(*args, **call.kwargs)
+        if call.info.rule and not call.info.in_place and "backward" not in call.info.name:
+            predicted = predict(call, exact=True)
+            first = returned[0] if isinstance(returned, tuple) else returned
+            if predicted.results and first.layout == torch.strided and first.numel():
+                want, got = first.stride(), predicted.results[0].strides
+                assert significant(first.shape, got) == significant(first.shape, want), op
+        return returned
+
+
+def assert_tiled(report, ops):
+    """`ops` has a pattern per op, such as "cat *_batch_norm mm|addmm"."""
+    for patterns in ops.split():
+        assert any(fnmatch.filter(report.ops_tiled, p) for p in patterns.split("|")), patterns
+
+
+def check(function, *inputs, ops, tile=256, room=None, device="cpu", **tolerances):
+    """Outputs and gradients equal plain PyTorch's, and each of `ops` went through its rule."""
+    inputs = [tensor.to(device) for tensor in inputs]
+    torch.manual_seed(1)
+    with CheckedLayouts():
+        want = outputs_and_gradients(function, inputs)
+    torch.manual_seed(1)
+    with tiled(tile, room=room, device=device) as run:
+        got = outputs_and_gradients(function, inputs)
+    report = run.report()
+    assert_tiled(report, ops)
+    torch.testing.assert_close(got, want, **CLOSE | tolerances)
+    return report

@@ -1,0 +1,180 @@
+"""Each case runs on seeded shapes of 1, 2 and 3 spatial dimensions, in several layouts."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import any_layout, check, randn
+from torchvision.ops import roi_align
+
+
+def labels(x):
+    count = x[:, 0].numel()
+    return (torch.arange(count, device=x.device) * 7 % (x.shape[1] + 1) - 1).view(x[:, 0].shape)
+
+
+def places(x, axis, count=9):
+    return torch.arange(count, device=x.device) * 5 % x.shape[axis]
+
+
+def row(x):
+    return x[0].flatten(1)[:, 0]
+
+
+def batch_norm(training):
+    def case(x, y):
+        mean, var = row(y).detach().clone(), row(y).detach().abs() + 1
+        return F.batch_norm(x + 1e3, mean, var, row(y), row(x), training), mean, var
+
+    return case
+
+
+def assigned(x, y):
+    z = x * 2
+    z[:, places(x, 1, 2)] = y[:, :2]
+    z[z > 2] = 0.5
+    return z
+
+
+def attention(x, y):
+    q, k = (t.flatten(2).unsqueeze(3) * torch.arange(4, device=x.device) for t in (x, y))
+    return F.scaled_dot_product_attention(q[:, :, :40], k[:, :, :30], k[:, :, :30].cos())
+
+
+def pad(mode):
+    return lambda x, y: F.pad(x, (2, 1, 0, 2, 1, 1)[: 2 * x.dim() - 4], mode)
+
+
+def last(x):
+    return x.dim() - 1
+
+
+# The ops that must be tiled, and a function of two tensors of one shape.
+CASES = {
+    "pointwise": {
+        "add mul relu threshold_backward": lambda x, y: (x + 2 * y).relu() * x,
+        "div sub": lambda x, y: (x - y[:1, :, :1]) / (y[..., :1].abs() + 1),
+        "hardtanh hardtanh_backward": lambda x, y: F.relu6(x * 4, inplace=True),
+        "leaky_relu_backward hardswish": lambda x, y: F.leaky_relu(x) * F.hardswish(y),
+        "gelu_backward silu_backward": lambda x, y: F.gelu(x) + F.silu(y),
+        "_prelu_kernel _prelu_kernel_backward": lambda x, y: F.prelu(x, row(y)),
+        "masked_fill where": lambda x, y: (x * 1).masked_fill_(y > 0, 3).where(x > 0, y),
+        "_to_copy": lambda x, y: (x * 9).long().double() * y,
+        "copy zeros_like": lambda x, y: torch.zeros_like(x).copy_(y[:1]) * x,
+        "log_sigmoid_backward": lambda x, y: F.logsigmoid(x),
+        "huber_loss huber_loss_backward": lambda x, y: F.huber_loss(x, y, reduction="none"),
+        "mse_loss mse_loss_backward": lambda x, y: F.mse_loss(x, y),
+        "binary_cross_entropy_with_logits": lambda x, y: F.binary_cross_entropy_with_logits(
+            x, y.sigmoid(), reduction="sum"
+        ),
+    },
+    "reduce": {
+        "sum": lambda x, y: (x.sum(), x.sum(1), x.sum((0, last(x)), keepdim=True)),
+        "mean": lambda x, y: (x.mean(), x.mean(tuple(range(2, x.dim())))),
+        "amax amin max": lambda x, y: (x.amax(-1), x.round().amin((0, 1)), x.max()),
+        "max argmin": lambda x, y: (*x.round().max(1), y.round().argmin(), y.round().argmin(-1)),
+        "var std_mean": lambda x, y: ((x + 1e4).var((0, 2)), *torch.std_mean(y, correction=0)),
+        "linalg_vector_norm": lambda x, y: (x.norm(), x.norm(1, dim=1), y.norm(torch.inf)),
+        "any all": lambda x, y: (x.round().any(1), (x + 9).all()),
+        "logsumexp cumsum": lambda x, y: (x.logsumexp((1, 2)), y.cumsum(-1)),
+        "_log_softmax nll_loss*_forward": lambda x, y: F.cross_entropy(
+            x, labels(x), ignore_index=-1
+        ),
+        "_log_softmax_backward_data nll_loss*_backward": lambda x, y: F.cross_entropy(
+            x, labels(x), row(y).detach().abs(), ignore_index=-1, reduction="none"
+        ),
+    },
+    "normalise": {
+        "*_batch_norm *_batch_norm_backward": batch_norm(training=True),
+        "*_batch_norm native_batch_norm_backward": batch_norm(training=False),
+        "native_group_norm native_group_norm_backward": lambda x, y: F.group_norm(
+            x, 2, row(y), row(x)
+        ),
+        "*_batch_norm_backward": lambda x, y: F.instance_norm(x, weight=row(y)),
+        "native_layer_norm native_layer_norm_backward": lambda x, y: F.layer_norm(
+            x, x.shape[2:], y[0, 0], y[1, 1]
+        ),
+        "_softmax _softmax_backward_data": lambda x, y: (x.softmax(1), y.flatten(1).softmax(1)),
+    },
+    "layout": {
+        "cat": lambda x, y: (torch.cat([x, y[:, :1], x], 1), torch.cat([x, y], -1)),
+        "stack": lambda x, y: torch.stack([x, y], 2),
+        "constant_pad_nd": lambda x, y: F.pad(x, (2, -1, 0, 3), value=1.5),
+        "reflection_pad?d reflection_pad?d_backward": pad("reflect"),
+        "replication_pad?d replication_pad?d_backward": pad("replicate"),
+        "copy": pad("circular"),
+        "flip roll": lambda x, y: (x.flip(1, -1), y.roll((2, -3), (1, -1)), x.roll(5)),
+        "slice_backward select_backward": lambda x, y: (x * y)[1, 1:, ::2] * 2,
+        "repeat": lambda x, y: x.repeat(2, 1, *[2] * (x.dim() - 2)),
+        "clone": lambda x, y: (x * y).transpose(1, -1).reshape(2, -1)[:, 3:] + 1,
+        "sin": lambda x, y: ((x * y).unfold(-1, 3, 2).sin(), (x + y).diagonal(0, 1, 2).sin()),
+        "pixel_shuffle pixel_unshuffle": lambda x, y: F.pixel_shuffle(x.flatten(2)[..., None], 2),
+    },
+    "contract": {
+        "mm": lambda x, y: x.flatten(1).t() @ y.flatten(1)[:, :9],
+        "addmm": lambda x, y: F.linear(x.flatten(0, -2), y.flatten(0, -2)[:4], row(y)),
+        "bmm": lambda x, y: x.flatten(2) @ y.flatten(2).mT,
+        "*softmax|*attention*": attention,
+    },
+    "gather": {
+        "index index_put": lambda x, y: (x[:, places(x, 1)], y[places(y, 0), :, places(y, 2) - 1]),
+        "index_put": assigned,
+        "index_select index_add": lambda x, y: x.index_select(2, places(x, 2)),
+        "gather scatter_add": lambda x, y: x.gather(1, labels(x).clamp(min=0).unsqueeze(1)),
+        "embedding embedding_dense_backward": lambda x, y: F.embedding(
+            labels(x) + 1, y.flatten(0, 1).flatten(1)[:, :5], padding_idx=1
+        ),
+    },
+}
+WITHOUT_A_RULE = {"arange", "unfold_backward", "diagonal_backward"}
+EVERY_CASE = [
+    pytest.param(ops, function, id=f"{family}-{ops.replace(' ', '+')}")
+    for family, cases in CASES.items()
+    for ops, function in cases.items()
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("ops", "function"), EVERY_CASE)
+def test_against_the_whole_op(ops, function, seed, device):
+    rng, rank = random.Random(f"{ops}{seed}"), seed % 3 + 1
+    shape = [
+        rng.randint(2, 3),
+        4,
+        *[rng.randint(*((31, 60), (6, 11), (4, 5))[rank - 1]) for _ in range(rank)],
+    ]
+    x, y = (any_layout(rng, randn(*shape)) for _ in range(2))
+    spill = {"room": x.nbytes // 2} if seed > 2 else {}
+    tile = x.nbytes // rng.choice([5, 12, 30])
+    report = check(function, x, y, ops=ops, tile=tile, device=device, rtol=1e-7, atol=1e-8, **spill)
+    assert {entry.op for entry in report.ops_whole} <= WITHOUT_A_RULE
+
+
+@pytest.mark.parametrize("op", [F.softmax, F.log_softmax])
+def test_softmax_over_a_row_longer_than_a_tile(op, device):
+    x = 30 * randn(2, 40_000)
+    check(lambda t: op(t, 1), x, ops=f"_{op.__name__}", tile=30_000, device=device)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_roi_align(seed, device):
+    rng = random.Random(seed)
+    corners = torch.rand(7, 2, dtype=torch.float64) * 30 - 4
+    boxes = torch.cat([torch.randint(2, (7, 1)), corners, corners + rng.uniform(3, 20)], 1)
+    options = {"sampling_ratio": rng.choice([-1, 2]), "aligned": bool(seed % 2)}
+    check(
+        lambda t: roi_align(t, boxes.to(device), 3, 0.5, **options),
+        any_layout(rng, randn(2, 6, 13, 15)),
+        ops="roi_align _roi_align_backward", tile=700, device=device,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(rank, padding, device):
+    x, grid = randn(2, 4, *[6] * rank), randn(2, *[5] * rank, rank)
+    check(
+        lambda t, g: F.grid_sample(t, g, padding_mode=padding, align_corners=False), x, grid,
+        ops=f"grid_sampler_{rank}d grid_sampler_{rank}d_backward", tile=600, device=device,
+    )  # fmt: skip

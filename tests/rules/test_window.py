@@ -1,0 +1,67 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import any_layout, check, randn
+
+TILES = [24, 200, 1500]  # the first is smaller than any kernel
+
+
+def space(rng, rank, least):
+    return [rng.randint(n, n + (40, 10, 3)[rank - 1]) for n in least]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("seed", range(36))
+def test_convolution(seed, transposed, device):
+    rng, rank = random.Random(seed), seed % 3 + 1
+    most = 3 if rank == 3 else 4
+    kernel, stride, dilation = ([rng.randint(1, n) for _ in range(rank)] for n in (most, 3, 2))
+    padding = [rng.randint(0, 3 - rank // 3) for _ in range(rank)]
+    groups = rng.choice([1, 1, 2, 3])
+    ins, outs = groups * rng.randint(1, 3), groups * rng.randint(1, 3)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if transposed:
+        extents = space(rng, rank, [2 * p // s + 2 for p, s in zip(padding, stride)])
+        weight = randn(ins, outs // groups, *kernel)
+        options["output_padding"] = [rng.randrange(max(s, d)) for s, d in zip(stride, dilation)]
+    else:
+        extents = space(rng, rank, [(k - 1) * d + 3 for k, d in zip(kernel, dilation)])
+        weight = randn(outs, ins // groups, *kernel)
+    x = any_layout(rng, randn(rng.randint(2, 3), ins, *extents))
+    op = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    bias = [randn(outs)] * rng.randint(0, 1)
+    tile = max(min(rng.choice(TILES), x.nbytes // 2), x.nbytes // 48)
+    check(
+        lambda *tensors: op(*tensors, **options), x, weight, *bias,
+        ops="convolution convolution_backward", tile=tile, device=device,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize("seed", range(36))
+def test_pool(seed, kind, device):
+    rng, rank = random.Random(seed), seed % 3 + 1
+    kernel, stride = ([rng.randint(1, 4) for _ in range(rank)] for _ in range(2))
+    options = {"padding": [rng.randint(0, k // 2) for k in kernel], "ceil_mode": rng.random() < 0.5}
+    if kind == "max":
+        options |= {"dilation": rng.randint(1, 2), "return_indices": True}
+    else:
+        options["count_include_pad"] = rng.random() < 0.5
+    extents = space(rng, rank, [2 * k + 3 for k in kernel])
+    x = any_layout(rng, randn(rng.randint(1, 2), rng.randint(2, 3), *extents).round(decimals=1))
+    name = f"{kind}_pool{max(rank, 2)}d" + "_with_indices" * (kind == "max")
+    check(
+        lambda t: getattr(F, f"{kind}_pool{rank}d")(t, kernel, stride, **options), x,
+        ops=f"{name} {name}_backward", tile=max(24, x.nbytes // rng.choice([3, 40])), device=device,
+    )  # fmt: skip
+
+
+def test_thin_float32_volumes_stay_close(device):
+    """These tiles are handed to oneDNN in its own layout."""
+    x, weight = torch.randn(1, 4, 12, 20, 300), torch.randn(4, 4, 3, 3, 3) / 10
+    check(
+        lambda t, w: F.conv3d(t, w, padding=1), x, weight, ops="convolution", tile=400_000,
+        device=device, rtol=1e-2, atol=1e-2 if device == "cpu" else 0.5,
+    )  # fmt: skip
