@@ -1,0 +1,38 @@
+"""The hardware and the versions that a figure belongs to."""
+
+import platform
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import torch
+
+from fullres.sizes import format_size
+
+
+def describe():
+    memory = format_size(psutil.virtual_memory().total)
+    return (
+        f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{torch.get_num_threads()} thread(s), {memory} of RAM, "
+        f"{platform.system()}; Python {platform.python_version()}, PyTorch {torch.__version__}, "
+        f"fullres {version('fullres')}"
+    )
+
+
+def probe_device(trial):
+    """For `trial.perform`: a CUDA context in the parent would take memory from every side."""
+    if trial.device == "cpu":
+        return {"name": "CPU", "free_bytes": psutil.virtual_memory().available}
+    free, total = torch.cuda.mem_get_info(trial.device)
+    name = torch.cuda.get_device_name(trial.device)
+    return {"name": f"{name} ({format_size(total)})", "free_bytes": free}
+
+
+def _processor():
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

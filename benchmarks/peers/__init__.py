@@ -1,0 +1,17 @@
+"""The ways to run a step. fullres runs the plain one, unedited."""
+
+from .offload import Offloaded
+from .pytorch import ChannelsLast, Checkpointed, Compiled, KeptPages, Plain, Unsuitable
+from .streaming import Streamed
+
+__all__ = ["PEERS", "Unsuitable"]
+
+PEERS = {
+    "plain": Plain,
+    "channels-last": ChannelsLast,
+    "kept-pages": KeptPages,
+    "checkpoints": Checkpointed,
+    "offload": Offloaded,
+    "lightstream": Streamed,
+    "compile": Compiled,
+}
