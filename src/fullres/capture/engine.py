@@ -21,6 +21,7 @@ from .predict import Prediction, predict
 from .refill import Refiller
 from .storages import TRACKED, Storages
 from .tally import Tally
+from .watch import Watch
 from .whole import run_plainly, run_whole
 
 _LONGEST_DEFERRAL = 4096  # ops
@@ -41,7 +42,7 @@ class Engine:
         self.scheduler = Scheduler(self.pool, Costs(self.pool, backend, tile), between_tasks)
         self.refiller = Refiller(self.storages, self.scheduler, backend.folder)
         self.drawer = Drawer(self.pool, piece)
-        self.tally = Tally()
+        self.tally, self.watch = Tally(), Watch(self.storages, self.scheduler.account)
         self.large = piece + 1 if self.forced else piece // 4  # from here on, results stay hollow
         self.comfortable = limit // 8  # up to here, a whole tensor is no burden
         self.pressed = self.forced  # whether memory has run short
@@ -70,12 +71,18 @@ class Engine:
             self.pool.widen(gauge.used() + gauge.spare())
 
     def close(self) -> None:
-        self.storages.slots.clear()
-        self.pool.close()
-        self.backend.gauge.stop()
+        try:
+            self.watch.close()  # its warnings may have been made errors
+        finally:
+            self.storages.slots.clear()
+            self.pool.close()
+            self.backend.gauge.stop()
 
     def _run(self, call: Invocation) -> Any:
         info = call.locate(self.storages).info
+        turns = (internals.backward_pass() >= 0) is not self.watch.in_backward
+        if turns or call.slots or info.name == "convolution":
+            self.watch.see(call)
         if self.pressed or call.hollow:
             self.backend.follow_stream()
         if call.hollow and info.name in _OF_NO_MEMORY:
@@ -178,7 +185,7 @@ class Engine:
 
     def _commit(self, call: Invocation, built: deferring.Built) -> Any:
         info, storages = call.info, self.storages
-        self.tally.tiled[info.name] += 1
+        self.tally.ran_tiled(origin_of(info.name), built)
         storages.touch(call.slots)
         for tensor in call.tensors:
             slot = storages.find(tensor)
@@ -192,6 +199,7 @@ class Engine:
         activation = call.makes_activation()
         results = deferring.commit(storages, self.refiller, built, activation, self.large, waits)
         self._plain_peak = max(self._plain_peak, storages.nbytes + storages.hollow_bytes)
+        self.watch.look()
         self._deferred += 1
         if self._deferred >= _LONGEST_DEFERRAL:  # else a loop that reads nothing would never run
             self._deferred = 0

@@ -3,15 +3,32 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from .deferring import Built
 from .origin import Origin
 
 
 @dataclass
 class Tally:
-    tiled: Counter[str] = field(default_factory=Counter)
-    # Large ops that ran on whole tensors while memory was short: how often, and the most bytes.
+    # Ops that went through their rule: how often, and the most bytes read or written as one array.
+    tiled: dict[Origin, tuple[int, int]] = field(default_factory=dict)
+    # Likewise, large ops that ran on whole tensors while memory was short.
     whole: dict[Origin, tuple[int, int]] = field(default_factory=dict)
 
+    def ran_tiled(self, origin: Origin, built: Built) -> None:
+        made = [value for value, _ in built.results if value] + [new for _, new in built.writes]
+        sizes = [each.nbytes for value in made for each in (value, *value.inputs)]
+        _count(self.tiled, origin, max(sizes, default=0))
+
     def ran_whole(self, origin: Origin, nbytes: int) -> None:
-        calls, largest = self.whole.get(origin, (0, 0))
-        self.whole[origin] = calls + 1, max(largest, nbytes)
+        _count(self.whole, origin, nbytes)
+
+    def tiled_by_op(self) -> dict[str, int]:
+        calls: Counter[str] = Counter()
+        for origin, (count, _) in list(self.tiled.items()):
+            calls[origin.op] += count
+        return dict(calls.most_common())
+
+
+def _count(table: dict[Origin, tuple[int, int]], origin: Origin, nbytes: int) -> None:
+    calls, largest = table.get(origin, (0, 0))
+    table[origin] = calls + 1, max(largest, nbytes)

@@ -46,7 +46,7 @@ class Report:
             spilled_bytes=engine.pool.spilled,
             fetched_bytes=engine.pool.fetched,
             seconds=seconds,
-            ops_tiled=dict(engine.tally.tiled.most_common()),
+            ops_tiled=engine.tally.tiled_by_op(),
             ops_whole=tuple(sorted(whole, key=lambda entry: -entry.largest_bytes)),
         )
 

@@ -10,6 +10,7 @@ from ..rules.value import Value
 from ..sizes import KIB
 from ..store.pool import Pool
 from ..store.stored import Stored
+from .account import Account
 from .costs import Costs
 from .graph import breadth, is_wanted, pending
 from .keeping import decide
@@ -25,6 +26,7 @@ _SMALL = 64 * KIB
 class Scheduler:
     def __init__(self, pool: Pool, costs: Costs, between_tasks: Callable[[int, int], None]) -> None:
         self.pool, self.costs, self.between_tasks = pool, costs, between_tasks
+        self.account = Account(pool)
         self._dropped: WeakSet[Value] = WeakSet()  # computed once, and left to be recomputed
         self._unfinished: list[tuple[Sweep, list[Value]]] = []
 
@@ -48,13 +50,14 @@ class Scheduler:
             sweep, values = entry
             if not set(values).isdisjoint(wanted):
                 sweep.skip_unwanted()
-                sweep.run(self.between_tasks)
+                self.account.run(sweep, self.between_tasks)
             elif is_wanted(values):
                 continue
             sweep.abandon()
             self._unfinished.remove(entry)
 
     def _sweep(self, queue: "list[ref[Value]]", ends: set[Value], targets: set[Value]) -> None:
+        self.account.begin_planning()
         values, taken = self._gather(queue, ends)
         keeping = decide(values, targets, self.costs.flops_per_byte(), self.pool.room)
         results: dict[Value, Stored] = {}
@@ -69,7 +72,7 @@ class Scheduler:
             stages.append(stage)
         sweep = Sweep(self.pool, stages, results, keeping, self.costs.tile)
         self._unfinished.append((sweep, values))
-        sweep.run(self.between_tasks)
+        self.account.run(sweep, self.between_tasks)
         self._unfinished.pop()
         self._dropped.update(v for v in values if v.recipe is not None and v.recipe.heavy)
         del queue[len(queue) - taken :]

@@ -2,11 +2,12 @@
 
 import heapq
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from math import prod
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -29,7 +30,7 @@ T = TypeVar("T")
 class Block:
     """One box of a value. It has a tensor on the device, a copy in the tier below, or both."""
 
-    __slots__ = "dtype", "due", "nbytes", "shape", "stamp", "strides", "tensor", "ticket"
+    __slots__ = "dtype", "due", "nbytes", "origin", "shape", "stamp", "strides", "tensor", "ticket"
 
     def __init__(self) -> None:
         self.tensor: Tensor | None = None
@@ -40,6 +41,7 @@ class Block:
         self.shape: tuple[int, ...] = ()
         self.strides: tuple[int, ...] = ()
         self.dtype = torch.uint8
+        self.origin: object = None  # for reports: the call that made it
 
 
 class Tenants(Protocol):
@@ -72,6 +74,8 @@ class Pool:
         self.clock = count()
         self.turns = 0  # handed out so far, for `Block.due`
         self.resident = self.other = self.spilled = self.fetched = self.refusals = 0
+        # For reports: bytes that are below only, bytes written by origin, and seconds held up.
+        self.away, self.spilled_by, self.waited = 0, Counter[object](), 0.0
         self.dead: deque[Iterable[Block]] = deque()  # finalisers append, at any time
         # For what no estimate foresees: on a CPU, also the program's own work between two ops.
         self._ceiling = limit - max(limit // 50, min(limit // 20, 48 * MIB))
@@ -283,17 +287,23 @@ class Pool:
         if block in self._arriving or block in self._leaving:
             self._land(block)
         if block.ticket is None:
+            began = perf_counter()
             block.ticket, self._leaving[block] = self.below.write(bytes_of(block.tensor))
+            self.waited += perf_counter() - began
             block.stamp = -1
             self._leaving_bytes += block.nbytes
             self.spilled += block.nbytes
+            self.spilled_by[block.origin] += block.nbytes
         else:
             self._drop(block)
 
     def _fetch(self, block: Block) -> None:
         assert block.ticket is not None, "a block was read before it was written, or after its end"
         tensor = self._allocate(block, prod(block.shape) * block.dtype.itemsize)
+        began = perf_counter()
         self._arriving[block] = self.below.read(block.ticket, bytes_of(tensor))
+        self.waited += perf_counter() - began
+        self.away -= block.nbytes
         self._admit(block, tensor)
         self.fetched += block.nbytes
 
@@ -301,8 +311,10 @@ class Pool:
         """Finish a block's transfer. If that failed, the block is as it was before it began."""
         leaving = block in self._leaving
         transfers = self._leaving if leaving else self._arriving
+        began = perf_counter()
         try:
             transfers[block].wait()
+            self.waited += perf_counter() - began
         except Exception:
             del transfers[block]
             if leaving:
@@ -326,10 +338,12 @@ class Pool:
         if block.tensor is not None:
             block.tensor, block.stamp = None, -1
             self.resident -= block.nbytes
+            self.away += 0 if block.ticket is None else block.nbytes
 
     def _forget_copy(self, block: Block) -> None:
         ticket, block.ticket = block.ticket, None
         if ticket is not None:
+            self.away -= block.nbytes if block.tensor is None else 0
             self.below.free(ticket)
 
     def _empty(self, block: Block) -> None:
