@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch._prims_common import suggest_memory_format
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ..errors import FullresError
 from ..rules.registry import Layout
@@ -31,8 +31,14 @@ _RAW_READ = (
     "budget's thread: that brings the tensor back for good."
 )
 # Python methods that reach a tensor's memory without dispatching an op.
-EXPORTS = ("numpy", "data_ptr", "const_data_ptr", "__dlpack__", "__array__")
-PEEKS = ("tolist", "__repr__", "untyped_storage", "_typed_storage", "apply_", "map_", "map2_")
+EXPORTS = ("numpy", "data_ptr", "const_data_ptr", "__dlpack__", "__array__", "to_dlpack")
+PEEKS = ("tolist", "untyped_storage", "_typed_storage", "apply_", "map_", "map2_")
+STORAGE_GETTERS = ("untyped_storage", "_typed_storage")
+# In `torch.serialization`: what does the work once the file is open, and how it reads a storage.
+SAVE, LOAD, STORAGE_READERS = "_save", "_load", ("cpu", "_write_file")
+PRINTER = torch._tensor_str, "_tensor_str"  # words a tensor's elements, with every mode turned off
+INNER_CONVOLUTION = torch.ops.aten._convolution.default  # with four more arguments, for cuDNN
+COMPILER = "torch._dynamo"
 
 
 def check_support() -> None:
@@ -61,6 +67,10 @@ class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, types, args, kwargs or {})
 
+    def is_innermost(self) -> bool:
+        """In this thread."""
+        return _get_current_dispatch_mode() is self
+
     def call_composite(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an op's definition in terms of others, and see those. `decompose` goes too far."""
         _C._push_on_torch_dispatch_stack(self)
@@ -69,12 +79,51 @@ class Mode(TorchDispatchMode):
         finally:
             _C._pop_torch_dispatch_stack(None)
 
+    def call_traced(self, args: Any) -> Any:
+        """`torch.jit.trace` records a convolution only once its kernel calls `_convolution`, which
+        is out of the tracer's sight under any mode. So call that, in its sight."""
+        cudnn = torch.backends.cudnn
+        flags = cudnn.benchmark, cudnn.deterministic, cudnn.enabled, True
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
+                return INNER_CONVOLUTION(*args, *flags)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+
+def is_faking() -> bool:
+    """Whether ops make tensors without values, as they do in `torch.export`."""
+    return _C._get_dispatch_mode(_FAKE) is not None
+
+
+_FAKE = _C._TorchDispatchModeKey.FAKE
+
+
+def is_tracing() -> bool:
+    return _C._is_tracing()
+
 
 def _hide_from_compiler(function: Callable[..., Any]) -> None:
     """Keep `torch.compile` out of a function and all that it calls, at no cost per call."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def start_of_compiled_code() -> tuple[Any, str] | None:
+    """A function that is called, with the compiler, whenever compiled code is."""
+    module, name = sys.modules.get("torch._dynamo.eval_frame"), "_callback_from_stance"
+    return (module, name) if hasattr(module, name) else None
+
+
+def print_limits() -> tuple[float, int]:
+    """Above so many elements a tensor is summarised, by so many at each end of an axis."""
+    return torch._tensor_str.PRINT_OPTS.threshold, torch._tensor_str.PRINT_OPTS.edgeitems
+
+
+def summarising() -> AbstractContextManager[None]:
+    return torch._tensor_str.printoptions(threshold=0)
 
 
 @contextmanager
@@ -121,6 +170,10 @@ def storage_key(tensor: Tensor) -> int:
     return _storage_address(tensor) if _has_storage(tensor) else 0
 
 
+def key_of(storage: UntypedStorage) -> int:
+    return storage._cdata
+
+
 def storage_size(tensor: Tensor) -> int:
     return storage_of(tensor).nbytes() if _has_storage(tensor) else 0
 
@@ -163,12 +216,10 @@ def hollow_out(storage: UntypedStorage) -> None:
         storage.resize_(0)
 
 
-def refill(storage: UntypedStorage, nbytes: int, memory: Tensor | None = None) -> None:
-    """Give a hollow storage memory: its own, or if `CAN_SWAP` that of a tensor."""
+def refill(storage: UntypedStorage, nbytes: int, memory: UntypedStorage | None = None) -> None:
+    """Give a hollow storage memory: its own, or if `CAN_SWAP` that of another, which loses it."""
     if CAN_SWAP:
-        new = (
-            UntypedStorage(nbytes, device=storage.device) if memory is None else storage_of(memory)
-        )
+        new = UntypedStorage(nbytes, device=storage.device) if memory is None else memory
         _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
         storage._swap_data_ptr_(new)  # type: ignore[attr-defined]
     else:
@@ -178,6 +229,15 @@ def refill(storage: UntypedStorage, nbytes: int, memory: Tensor | None = None) -
 def python_references(reference: Callable[[], UntypedStorage | None]) -> int:
     """How many Python names hold a storage. `torch.save` has some while it writes."""
     return sys.getrefcount(reference()) - _references_to_unnamed_storage()
+
+
+def named_elsewhere(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that Python refers to from outside this list, and not just C++."""
+    holder = torch.empty(1, device="cpu")
+    probes = [torch.empty(1, device="cpu"), torch.empty(1, device="cpu")]
+    holder.grad = probes[1]  # C++ keeps a reference to the Python object of a shared tensor
+    unnamed, counts = ([sys.getrefcount(t) for t in group] for group in (probes, tensors))
+    return [t for t, count in zip(tensors, counts) if count > unnamed[t._use_count() > 1]]
 
 
 @cache

@@ -16,9 +16,8 @@ _CPU = torch.device("cpu")
 _READ_NOTHING = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"}
 _NOT_JUST_VIEWS = {"resize", "resize_as", "set", "lift_fresh"}
 _NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-_STATISTICS_WRITERS = _NORMS | {
-    "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
-}  # fmt: skip
+_STATISTICS_MERGERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
+_STATISTICS_WRITERS = _NORMS | _STATISTICS_MERGERS | {"batch_norm_update_stats"}
 _OVERWRITERS = {"copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"}
 _DRAWS = {
     "rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "uniform", "normal",
@@ -65,7 +64,10 @@ class OpInfo:
         )
         self.is_sized_by_floats = "upsample" in name or "range" in name
         self.overwrites = self.in_place and self.name in _OVERWRITERS
-        self.ignores_first = name.startswith("new_") or name.endswith("_like")
+        self.ignores_first = (
+            name.startswith("new_") or name.endswith("_like") or name in _STATISTICS_MERGERS
+        )
+        self.takes_storage = any(str(argument.type) == "Storage" for argument in schema.arguments)
         self.takes_empty = name in _TAKE_EMPTY or name.startswith("_scaled_dot_product")
         self.returns_tensors = any("Tensor" in str(r.type) for r in schema.returns)
         self.functional = _functional_twin(op, self.name) if self.in_place else op
@@ -150,6 +152,9 @@ class Invocation:
         """Find the slots of the storages that it uses."""
         used = self.tensors[1:] if self.info.ignores_first else self.tensors
         self.slots = [slot for slot in map(storages.find, used) if slot is not None]
+        if self.info.takes_storage:
+            keys = [internals.key_of(a) for a in self.args if isinstance(a, torch.UntypedStorage)]
+            self.slots += [storages.slots[key] for key in keys if key in storages.slots]
         self.hollow = [slot for slot in self.slots if slot.value is not None]
         return self
 
