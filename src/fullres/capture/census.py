@@ -8,8 +8,9 @@ from torch import Tensor
 from . import internals
 
 
-def live_tensors(device: torch.device) -> list[Tensor]:
-    """One per storage, the largest. Those that only an autograd graph holds are missed."""
+def live_tensors(device: torch.device, graphs: bool = True) -> list[Tensor]:
+    """One per storage, the largest. Those that only an autograd graph holds may be missed.
+    Without `graphs` they are left out, with all else that has a `grad_fn`."""
     kinds = {Tensor}
     stack = [Tensor]
     while stack:
@@ -17,6 +18,8 @@ def live_tensors(device: torch.device) -> list[Tensor]:
         kinds.update(below)
         stack += below
     tensors = [item for item in gc.get_objects() if type(item) in kinds]
+    if not graphs:  # autograd saves its results as leaves, to which Python has no name
+        tensors = [tensor for tensor in internals.named_elsewhere(tensors) if tensor.is_leaf]
     tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]  # held only in C++
     found: dict[int, Tensor] = {}
     for tensor in tensors:

@@ -5,6 +5,9 @@ import threading
 from types import FrameType
 from typing import Any
 
+# The public function spends microseconds on naming its result, and this one is called per op.
+_handler_of = getattr(signal, "_signal", signal).getsignal
+
 
 class Interrupts:
     """While `held` is positive, an interrupt waits for `deliver` or the last `release`."""
@@ -21,6 +24,12 @@ class Interrupts:
     def __exit__(self, *exception: object) -> None:
         if self._previous and signal.getsignal(signal.SIGINT) == self._on_signal:
             signal.signal(signal.SIGINT, self._previous)
+
+    def hold(self) -> None:
+        self.held += 1
+        # A notebook's kernel puts Python's own handler back before each cell.
+        if _handler_of(signal.SIGINT) is signal.default_int_handler:
+            self.__enter__()
 
     def release(self) -> None:
         self.held -= 1

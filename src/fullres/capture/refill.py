@@ -15,7 +15,7 @@ from ..schedule.scheduler import Scheduler
 from ..store.folder import Folder
 from ..store.mapping import mapped_bytes
 from ..store.shortage import Shortage
-from ..store.tiles import crop, empty_in_layout
+from ..store.tiles import crop, empty_in_layout, storage_of
 from . import internals
 from .storages import Slot, Storages
 
@@ -34,13 +34,15 @@ class Refiller:
             waiting = [slot.value for slot in self.waiting.values() if slot.value is not None]
             self.scheduler.compute([*values, *waiting], also)
 
+    def settle(self, slots: Sequence[Slot]) -> None:
+        """Compute what these hold, so that it can be copied out."""
+        self.compute([s.value for s in slots if s.value and not isinstance(s.value.recipe, Filled)])
+
     def refill(self, slots: Sequence[Slot], *, anywhere: bool = False, blank: bool = False) -> None:
         """Raises `Shortage` if one does not fit, unless on a CPU it may go `anywhere`: to a file,
         or else over the limit. With `blank` its values are about to be overwritten."""
         if not blank:
-            self.compute(
-                [s.value for s in slots if s.value and not isinstance(s.value.recipe, Filled)]
-            )
+            self.settle(slots)
         for slot in slots:
             storage, value = slot.storage(), slot.value
             if storage is None or value is None:
@@ -51,7 +53,7 @@ class Refiller:
                     raise Shortage(slot.nbytes)
                 in_file = self.can_map
             if in_file:
-                internals.refill(storage, slot.nbytes, self._to_file(slot, value))
+                internals.refill(storage, slot.nbytes, storage_of(self._to_file(slot)))
                 storage.fullres_mapped = True  # type: ignore[attr-defined]
             else:
                 with self.storages.locked([slot]):
@@ -82,17 +84,28 @@ class Refiller:
         return part
 
     def expose(self, slots: Sequence[Slot]) -> None:
-        """Refill for a reader that needs an address but not memory, such as `torch.save`."""
+        """Refill for a reader that needs an address but not memory, such as NumPy."""
         for slot in slots:
             self.refill([slot], anywhere=self.can_map and slot.nbytes > self.pool.limit // 4)
 
-    def refill_all(self) -> None:
+    def host_copy(self, slot: Slot) -> Tensor:
+        """The bytes of a storage that stays hollow: in host memory, or else in a mapped file."""
+        self.settle([slot])
+        roomy = slot.nbytes <= self.pool.limit // 4
+        if not roomy or (
+            self.storages.device.type == "cpu" and not self.pool.make_room(slot.nbytes)
+        ):
+            return self._to_file(slot)
+        memory = torch.empty(slot.nbytes, dtype=torch.uint8, device="cpu")
+        for box in self.boxes(slot):
+            self.write_box(slot, box, memory)
+        return memory
+
+    def refill_all(self, slots: Sequence[Slot]) -> None:
         """Weights and optimiser state come first. One failure does not cost the others."""
         failure = None
         with self.storages.frozen():
-            for slot in sorted(
-                self.storages.hollow_slots(), key=lambda s: (s.activation, s.nbytes)
-            ):
+            for slot in sorted(slots, key=lambda s: (s.activation, s.nbytes)):
                 try:
                     self.refill([slot], anywhere=True)
                 except (Shortage, FullresError, torch.OutOfMemoryError) as error:
@@ -108,6 +121,16 @@ class Refiller:
             return
         for box in self._boxes(value):
             self._copy_box(value, box, destination)
+
+    def boxes(self, slot: Slot) -> list[Box]:
+        assert slot.value is not None
+        return self._boxes(slot.value)
+
+    def write_box(self, slot: Slot, box: Box, memory: Tensor) -> None:
+        """Write one of a settled slot's `boxes` into bytes that are laid out like its storage."""
+        assert slot.value is not None
+        tensor = memory.view(slot.dtype).as_strided(slot.view.shape, slot.view.strides)
+        self._copy_box(slot.value, box, tensor)
 
     def _make_room(self, nbytes: int, gently: bool) -> bool:
         if not gently:
@@ -136,12 +159,7 @@ class Refiller:
         self.pool.make_room(2 * volume(box) * value.dtype.itemsize)
         crop(destination, box).copy_(value.data.read(box))
 
-    def _to_file(self, slot: Slot, value: Value) -> Tensor:
-        def write(box: Box, memory: Tensor) -> None:
-            tensor = torch.as_strided(memory.view(slot.dtype), slot.view.shape, slot.view.strides)
-            self._copy_box(value, box, tensor)
-
+    def _to_file(self, slot: Slot) -> Tensor:
         with self.storages.frozen():
-            return mapped_bytes(
-                self.folder, slot.nbytes, [partial(write, b) for b in self._boxes(value)]
-            )
+            writers = [partial(self.write_box, slot, box) for box in self.boxes(slot)]
+            return mapped_bytes(self.folder, slot.nbytes, writers)

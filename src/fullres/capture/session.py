@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -23,13 +24,20 @@ from ..store.shortage import BudgetError, Shortage
 from . import internals, sizeless
 from .binding import Binding
 from .census import live_tensors
+from .checkpoints import Checkpoints
+from .compiling import running_eagerly
 from .complaint import budget_error
 from .engine import Engine
 from .escapes import guarding_escapes
+from .forking import Inheritance
 from .interrupts import Interrupts
+from .neighbours import ranks_here
 from .ops import Invocation, OpInfo
+from .printing import corners
+from .replicas import replicas_in_turn
 
 _info_of = cache(OpInfo)
+_CONVOLUTION = torch.ops.aten.convolution.default
 SMALLEST_LIMIT = 32 * MIB  # below it, the interpreter's own ups and downs would use it all
 
 
@@ -53,7 +61,10 @@ class Session:
         self._lock = threading.RLock()  # CUDA's backward pass has a thread of its own
         self._inside = 0  # how deep the lock's owner is in the engine
         self._interrupts = Interrupts()
-        self._exits = ExitStack()
+        self._exits, self._patches = ExitStack(), ExitStack()
+        self._checkpoints = Checkpoints(self._idle_engine, self._working)
+        self._inheritance: Inheritance | None = None
+        self._refills = True  # at the exit
         self._binding = Binding(settings.device)
         self._complained = False  # then the tensors that it left behind need not raise again
         self._dormant = False  # in a forked worker, and after the exit
@@ -70,19 +81,34 @@ class Session:
             with internals.below_the_mode():
                 self._begin()
             Session.current = self
-            exits.enter_context(self._interrupts)
-            exits.enter_context(guarding_escapes(self._escaping))
+            patches = exits.enter_context(self._patches)
+            patches.enter_context(self._interrupts)
+            patches.enter_context(guarding_escapes(self._escaping))
+            patches.enter_context(self._checkpoints.streamed())
+            patches.enter_context(running_eagerly())
+            patches.enter_context(replicas_in_turn())
             exits.callback(self._bring_back)
-            exits.enter_context(self._mode)
+            self._mode.__enter__()
+            exits.callback(self._leave_mode)
             self._exits = exits.pop_all()
 
-    def exit(self, failing: bool) -> None:
+    def can_exit(self) -> bool:
+        """A mode can only be left in the thread that entered it, and after any inner one."""
+        return self._dormant or self._mode.is_innermost()
+
+    def exit(self, failing: bool, refill: bool = True) -> None:
+        """Without `refill` the hollow tensors are lost, which suits the end of the process."""
+        self._refills = refill
         try:
             self._exits.close()
         except Exception as error:
             if not failing and not self._complained:
                 raise
-            warnings.warn(f"fullres: some tensors are lost. {error}", stacklevel=3)
+            warnings.warn(f"fullres: some tensors are lost. {error}", stacklevel=4)
+
+    def _leave_mode(self) -> None:
+        if self._mode.is_innermost():  # else it stays, and passes every op on
+            self._mode.__exit__(None, None, None)
 
     def _begin(self) -> None:
         """The CPU's count starts now, even if it is only known later that the work runs there."""
@@ -103,12 +129,15 @@ class Session:
         if self.engine is not None:
             self._bring_back()
             self.engine.close()
+        ranks, host_limit = ranks_here(device), settings.host_limit
         if device.type == "cpu":
             backend = self._cpu
         else:
-            backend = CudaBackend(device, settings.folder, settings.host_limit)
+            if ranks > 1 and host_limit == Size():
+                host_limit = Size(psutil.virtual_memory().available * 2 // (3 * ranks))
+            backend, ranks = CudaBackend(device, settings.folder, host_limit), 1
         gauge = backend.gauge
-        limit = settings.limit.resolve(gauge.capacity(), gauge.used() + gauge.spare())
+        limit = settings.limit.resolve(gauge.capacity(), gauge.used() + gauge.spare() // ranks)
         if device.type != "cpu":  # on Windows the driver would page instead of refusing
             limit = min(limit, gauge.used() + gauge.spare())
         _check_limit(limit)
@@ -116,6 +145,7 @@ class Session:
         self.engine = Engine(
             backend, limit, settings.tile, alive, self._between_tasks, self._backward_ended
         )
+        self._inheritance = Inheritance(self.engine.refiller) if device.type == "cpu" else None
         gauge.start(limit)
 
     def _close(self) -> None:
@@ -125,11 +155,15 @@ class Session:
             self.engine.close()
 
     def _handle(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._dormant or internals.is_faking():
+            return op(*args, **kwargs)
         if types and not all(map(internals.is_plain_type, types)):
             return NotImplemented
+        if op is internals.INNER_CONVOLUTION:  # from a traced model
+            op, args = _CONVOLUTION, args[:9]
+        elif op is _CONVOLUTION and internals.is_tracing():
+            return self._mode.call_traced(args)
         info = _info_of(op)
-        if self._dormant:
-            return op(*args, **kwargs)
         if info.is_composite:
             return self._mode.call_composite(op, args, kwargs)
         engine = self.engine
@@ -137,7 +171,7 @@ class Session:
             return op(*args, **kwargs)
         with self._lock:
             self._inside += 1
-            self._interrupts.held += 1
+            self._interrupts.hold()
             try:
                 call = Invocation(info, args, kwargs)
                 if not engine or call.device != engine.device:
@@ -161,7 +195,7 @@ class Session:
         assert engine is not None
         with self._lock, internals.below_the_mode():
             self._inside += 1
-            self._interrupts.held += 1
+            self._interrupts.hold()
             try:
                 engine.backend.follow_stream()
                 yield engine
@@ -181,17 +215,27 @@ class Session:
             with self._working("backward") as engine:
                 engine.finish_backward(number)
 
+    def _idle_engine(self) -> Engine | None:
+        """None if there is none, or if the call comes from the engine itself."""
+        with self._lock:
+            return None if self._dormant or self._inside else self.engine
+
     @contextmanager
     def _escaping(self, name: str, tensors: list[Tensor], exports: bool) -> Iterator[list[Tensor]]:
-        with self._lock:
-            passive = self._dormant or self.engine is None or self._inside
-        if passive:
+        saved = name in internals.STORAGE_GETTERS and self._checkpoints.saving
+        if saved or self._idle_engine() is None:
             yield tensors
             return
         with ExitStack() as during:
             with self._working(name) as engine:
                 storages = engine.storages
-                if name == "tolist":
+                reads = name in ("tolist", internals.PRINTER[1])
+                if name == internals.PRINTER[1]:
+                    small = corners(engine.refiller, tensors[0])
+                    if small is not tensors[0]:
+                        tensors = [small]
+                        during.enter_context(internals.summarising())
+                if reads:
                     tensors = [engine.refiller.excerpt(tensor) for tensor in tensors]
                 for tensor in tensors:
                     storages.notice(tensor, activation=False)
@@ -200,31 +244,36 @@ class Session:
                 engine.refiller.expose([slot for slot in slots if slot.value is not None])
                 for slot in slots:
                     slot.pinned |= exports
-                    if name not in ("tolist", "__repr__"):
+                    if not reads:
                         storages.recall_loans(slot)
             yield tensors
 
     def _bring_back(self) -> None:
         """Give every live tensor real memory, the weights and the optimiser's state first."""
-        if self._dormant or self.engine is None:
+        if self._dormant or self.engine is None or not self._refills:
             return
         if self.engine.storages.hollow_bytes:
             gc.collect()  # garbage is not worth computing
         with self._working("the end of the budget") as engine:
             if engine.device.type != "cpu":
                 engine.lift_limit()
-            engine.refiller.refill_all()
+            engine.refiller.refill_all(engine.storages.hollow_slots())
 
     def _before_fork(self) -> None:
-        """A child cannot share the spill file, so what a data set might hold must be real."""
-        if self.engine is not None and not self._inside and self.engine.device.type == "cpu":
-            with self._working("fork") as engine:
-                engine.refiller.refill_all()
+        if self._inheritance is not None and self._idle_engine() is not None:
+            with self._working("fork"):
+                self._inheritance.prepare()
 
     def _after_fork(self) -> None:
+        """The child runs plain PyTorch, and may enter a budget of its own."""
         self._dormant, self._lock, Session.current = True, threading.RLock(), None
-        if self.engine is not None and self.engine.device.type == "cpu":
-            self.engine.backend.gauge.stop()
+        self._exits.pop_all()
+        self._leave_mode()
+        self._patches.close()
+        if self._inheritance is not None:
+            self._cpu.gauge.stop()
+            with internals.below_the_mode():
+                self._inheritance.take()
 
 
 def _check_limit(limit: int) -> None:

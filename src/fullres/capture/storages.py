@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakValueDictionary, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -69,6 +69,8 @@ class Storages:
         # Real slots that may be evicted, the least recently used first.
         self._state: OrderedDict[int, Slot] = OrderedDict()
         self._activations: OrderedDict[int, Slot] = OrderedDict()
+        self._adopted: WeakSet[UntypedStorage] = WeakSet()
+        self._loaded: set[int] | None = None  # the keys of those that a `torch.load` still holds
 
     def find(self, tensor: Tensor) -> Slot | None:
         return self.slots.get(internals.storage_key(tensor))
@@ -79,7 +81,9 @@ class Storages:
     def track(self, tensor: Tensor, activation: bool = False) -> Slot:
         """The slot of a tensor with a real storage, brought up to date."""
         slot, storage = self.find(tensor) or self._new_slot(tensor, activation), storage_of(tensor)
-        if slot.value is None and slot.nbytes != storage.nbytes():
+        # Loading and copying a storage show it as bytes first, and only then with its real type.
+        retyped = slot.dtype == torch.uint8 != tensor.dtype and not slot.nbytes % tensor.itemsize
+        if slot.value is None and (slot.nbytes != storage.nbytes() or retyped):
             self._uncount(slot)
             slot.nbytes, slot.view, slot.dtype = storage.nbytes(), View.of(tensor), tensor.dtype
             if tensor.nbytes != slot.nbytes or not is_dense(*slot.view[:2]):
@@ -138,6 +142,8 @@ class Storages:
     def write(self, slot: Slot, tensor: Tensor, new: Value) -> None:
         """Write through a tensor whose storage is hollow."""
         assert slot.value is not None
+        if tensor.dtype != slot.dtype:  # it was evicted, as another type, after the rule read it
+            raise Unsupported
         value, strides = write_view(slot.value, slot.view.strides, View.of(tensor), new)
         slot.view = View(value.shape, strides)
         slot.hold(value)
@@ -162,14 +168,32 @@ class Storages:
         """Whether code that the mode does not see may hold the storage's address."""
         storage = slot.storage()
         # NumPy, DLPack, mapped files and shared memory all give storages of a fixed size.
-        if storage is None or slot.pinned or not storage.resizable():
+        if storage is None or slot.pinned or not (storage.resizable() or storage in self._adopted):
             return True
         return storage.device.type == "cpu" and storage.is_shared()
 
     def can_move(self, slot: Slot) -> bool:
         if slot.busy or not slot.counted or self.is_exposed(slot):
             return False
-        return not internals.python_references(slot.storage)
+        return slot.key in (self._loaded or ()) or not internals.python_references(slot.storage)
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """For memory read from a checkpoint. Its size is fixed, but nothing outside knows of it."""
+        if tensor.device != self.device or internals.storage_size(tensor) < self.smallest:
+            return tensor
+        if not internals.CAN_SWAP:
+            return tensor.new_empty(0).set_(storage_of(tensor).clone())
+        self._adopted.add(storage_of(tensor))
+        return tensor
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Meanwhile new storages may be evicted although Python names them."""
+        before, self._loaded = self._loaded, self._loaded or set()
+        try:
+            yield
+        finally:
+            self._loaded = before
 
     def make_hollow(self, slot: Slot, spill: bool) -> None:
         storage = slot.storage()  # its last loan may be all that keeps it alive
@@ -242,6 +266,8 @@ class Storages:
                 slot.hold(None)
 
         slot = self.slots[key] = Slot(key, ref(storage_of(tensor), forget), activation)
+        if self._loaded is not None:
+            self._loaded.add(key)
         return slot
 
     def _count(self, slot: Slot) -> None:

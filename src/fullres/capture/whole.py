@@ -17,6 +17,10 @@ from .storages import TRACKED, Storages
 def run_plainly(storages: Storages, call: Invocation) -> Any:
     """For a call whose storages are real, and for which there is room."""
     info = call.info
+    if info.is_collective:  # also those that the mode has not seen yet must stay where they are
+        for tensor in call.tensors:
+            storages.notice(tensor, activation=False)
+        call.locate(storages)
     if call.slots:
         storages.touch(call.slots)
         if info.written or info.is_collective:

@@ -1,11 +1,12 @@
 """`fullres.budget`."""
 
+import atexit
 import os
 import time
 from collections.abc import Callable
 from functools import wraps
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 
@@ -20,7 +21,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Run:
-    """What `fullres.budget` returns: a context manager and a decorator."""
+    """What `fullres.budget` returns: a context manager, a decorator, or a switch for notebooks."""
+
+    _started: ClassVar["Run | None"] = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -41,9 +44,46 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._session is not None
+        self._end(failing=kind is not None)
+
+    def start(self) -> "Run":
+        """Enter the budget until `stop`, for code that no `with` can span, such as several cells.
+
+        It first stops a budget that was started earlier, so that its cell can be run again.
+        """
+        if Run._started is not None:
+            Run._started.stop()
+        self._stay()
+        Run._started = self
+        return self
+
+    def stop(self) -> Report:
+        """End the budget, if it has not ended, and give every live tensor real memory."""
+        if self._session is not None and not self._session.can_exit():
+            raise UsageError(
+                "A budget can only be stopped in the thread that started it, and outside any "
+                "dispatch mode that was entered since."
+            )
+        self._end(failing=False)
+        return self.report()
+
+    def _stay(self) -> None:
+        """Enter the budget for as long as the process lives, its exit handlers included."""
+        self.__enter__()
+        atexit.register(self._abandon)
+
+    def _abandon(self) -> None:
+        self._end(failing=True, refill=False)
+
+    def _end(self, failing: bool, refill: bool = True) -> None:
+        if self._session is None:
+            return
+        if Run._started is self:
+            Run._started = None
+        if refill:
+            atexit.unregister(self._abandon)
         try:
-            self._session.exit(failing=kind is not None)
+            self._session.exit(failing, refill)
         finally:
             self._final, self._session = self.report(), None
 

@@ -30,7 +30,7 @@ class ProgressLine:
         self._due = 0.0
         self._passes = 0
         self._rows_in_use = 0  # below the cursor
-        self._shown = False
+        self._shown = self._closed = False
 
     def __call__(self, done: int, total: int) -> None:
         now, began = self._clock(), self._began
@@ -54,7 +54,14 @@ class ProgressLine:
             rise = int(move[1] or 1) if move[2] else -1
             self._rows_in_use = max(0, self._rows_in_use + rise)
 
+    def close(self) -> None:
+        """The budget may outlive the line, whose file descriptor may then be another file's."""
+        self.make_way()
+        self._closed = True
+
     def _draw(self, text: str) -> None:
+        if self._closed:
+            return
         with suppress(OSError):  # a terminal that has gone away must not stop the training
             columns, rows = os.get_terminal_size(self._terminal)
             down = self._rows_in_use + 1
@@ -69,14 +76,15 @@ class ProgressLine:
 @contextmanager
 def progress_line(clock: Callable[[], float] = time.monotonic) -> Iterator[ProgressLine | None]:
     """None unless standard error is a terminal that can move its cursor."""
-    if not _is_terminal(sys.stderr) or not _understands_escapes(sys.stderr.fileno()):
+    first = os.environ.get("LOCAL_RANK", "0") == "0"  # all ranks of a machine share its terminal
+    if not first or not _is_terminal(sys.stderr) or not _understands_escapes(sys.stderr.fileno()):
         yield None
         return
     with ExitStack() as exits:
         terminal = os.dup(sys.stderr.fileno())  # the program may redirect the original
         exits.callback(os.close, terminal)
         line = ProgressLine(terminal, clock)
-        exits.callback(line.make_way)
+        exits.callback(line.close)
         for file in {_lowest_layer(s) for s in (sys.stdout, sys.stderr) if _is_terminal(s)}:
             exits.enter_context(_announcing_writes(file, line))
         yield line

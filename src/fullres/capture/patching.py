@@ -1,0 +1,41 @@
+"""Wraps a function of another library for a while."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+_ABSENT = object()
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """Calls go to `around(original, *args, **kwargs)`, until the returned function is called."""
+    before, original = vars(owner).get(name, _ABSENT), getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if around is _ABSENT:
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
+
+    def undo() -> None:
+        nonlocal around
+        around = _ABSENT  # type: ignore[assignment]  # for those who have kept the wrapper
+        if vars(owner).get(name) is not wrapper:  # someone has wrapped it in turn
+            return
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+    setattr(owner, name, wrapper)
+    return undo
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    undo = wrap(owner, name, around)
+    try:
+        yield
+    finally:
+        undo()
