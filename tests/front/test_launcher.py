@@ -135,6 +135,14 @@ def test_a_module_that_cannot_run_is_one_line(module):
     assert module in line
 
 
+def test_the_outcome_says_which_error_ended_the_program():
+    write("train.py", "raise KeyError('labels')")
+    telling = LAUNCH.replace("launcher.launch(", "print(launcher.launch(")
+    assert python("-c", telling.replace(".conclude()", ".error)"), "train.py")[1] == (
+        "KeyError: 'labels'\n"
+    )
+
+
 def test_a_crash_frees_the_programs_frames_at_once():
     write(
         "train.py",

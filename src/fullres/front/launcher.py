@@ -8,6 +8,7 @@ import builtins
 import io
 import pkgutil
 import sys
+import traceback
 from dataclasses import dataclass
 from functools import reduce
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
@@ -26,6 +27,8 @@ class Outcome:
 
     status: int
     interrupted: bool = False
+    error: str | None = None
+    """The last lines of its traceback."""
 
     def conclude(self) -> int:
         """The value for a subcommand's `main` to return."""
@@ -159,7 +162,8 @@ def _crash(error: BaseException) -> Outcome:
         ):
             _say(title)
             sys.__excepthook__(type(each), each, each.__traceback__)
-    return Outcome(1, interrupted=isinstance(error, KeyboardInterrupt))
+    words = "".join(traceback.format_exception_only(error)).strip()
+    return Outcome(1, interrupted=isinstance(error, KeyboardInterrupt), error=words)
 
 
 def _drop_our_frames(error: BaseException) -> None:
