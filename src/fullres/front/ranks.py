@@ -53,6 +53,11 @@ def only_launched() -> bool:
     return _Process.trains != os.getpid()
 
 
+def own_rank() -> int | None:
+    """Also after the group has been destroyed."""
+    return _Process.rank
+
+
 def signed(report: object) -> str:
     """A report that says whose it is, if there may be several."""
     rank = _Process.rank if _Process.rank is not None else os.environ.get("RANK")
