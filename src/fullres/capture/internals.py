@@ -237,7 +237,8 @@ def named_elsewhere(tensors: list[Tensor]) -> list[Tensor]:
     probes = [torch.empty(1, device="cpu"), torch.empty(1, device="cpu")]
     holder.grad = probes[1]  # C++ keeps a reference to the Python object of a shared tensor
     unnamed, counts = ([sys.getrefcount(t) for t in group] for group in (probes, tensors))
-    return [t for t, count in zip(tensors, counts) if count > unnamed[t._use_count() > 1]]
+    shared = [tensor._use_count() > 1 for tensor in tensors]  # type: ignore[attr-defined]
+    return [t for t, count, held in zip(tensors, counts, shared) if count > unnamed[held]]
 
 
 @cache
