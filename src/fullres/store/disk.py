@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from io import FileIO
@@ -60,10 +60,10 @@ class Disk:
             self._grow(missing)
         record = Record(self.extents.take(nbytes))
         self.written += nbytes
-        return record, Job(self._thread.submit(self._write, record, pieces))
+        return record, self._start(self._write, record, pieces)
 
     def read(self, ticket: Record, *pieces: Tensor) -> Job:
-        return Job(self._thread.submit(self._read, ticket, pieces))
+        return self._start(self._read, ticket, pieces)
 
     def free(self, ticket: Record) -> None:
         self.extents.give(ticket.runs)
@@ -72,6 +72,18 @@ class Disk:
         self._thread.shutdown(cancel_futures=True)
         if self._file is not None:
             self._file.close()
+
+    def _start(self, work: Callable[..., None], *arguments: object) -> Job:
+        try:
+            return Job(self._thread.submit(work, *arguments))
+        except RuntimeError:  # Python drains and ends the thread before it runs exit handlers
+            future: Future[None] = Future()
+        try:
+            work(*arguments)
+            future.set_result(None)
+        except SpillError as error:
+            future.set_exception(error)
+        return Job(future)
 
     def _grow(self, nbytes: int) -> None:
         if self.extents.size + nbytes > self.folder.limit:
