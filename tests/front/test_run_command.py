@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import fullres
+
 TRAIN = """
 import os, sys
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -40,9 +42,10 @@ def test_training_is_tiled_and_gives_the_same_gradients(run):
     assert "\x1b" not in budgeted.stderr
 
 
-def test_the_report_follows_a_traceback(run):
+def test_the_report_follows_a_traceback(run, tmp_path):
     plain = run("1 / 0", "train.py")
-    budgeted = run("1 / 0", "-m", "fullres", "run", "train.py")
+    budgeted = run("1 / 0", "-m", "fullres", "run", "--report", "r.html", "train.py")
+    assert "ZeroDivisionError: division by zero" in (tmp_path / "r.html").read_text("utf-8")
     assert (budgeted.returncode, budgeted.stdout) == (1, "")
     assert budgeted.stderr.startswith(plain.stderr + "fullres: peak")
 
@@ -55,3 +58,21 @@ def test_what_only_the_engine_can_refuse_is_one_line(run, option, message):
     (line,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (2, "")
     assert message in line
+
+
+def test_a_bad_report_name_stops_the_run_before_it_starts(run):
+    done = run("print('ran')", "-m", "fullres", "run", "--report", "train.py/r.html", "train.py")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Cannot write the report" in line
+
+
+def test_ctrl_c_leaves_a_report_where_it_was_asked_for(run, tmp_path):
+    source = "import os, signal, torch\nos.chdir('out')\ntorch.ones(1 << 20).sum()\n"
+    source += "signal.raise_signal(signal.SIGINT)"
+    options = ["--device", "cpu", "--report", "out/r.json"]
+    done = run(source, "-m", "fullres", "run", *options, "train.py")
+    report = fullres.Report.load(tmp_path / "out" / "r.json")
+    assert done.returncode not in (0, 1)
+    assert (report.program, report.failure) == ("train.py", "Interrupted by Ctrl-C.")
+    assert report.plain_peak_bytes == 4 << 20

@@ -15,9 +15,13 @@ class Tally:
     whole: dict[Origin, tuple[int, int]] = field(default_factory=dict)
 
     def ran_tiled(self, origin: Origin, built: Built) -> None:
-        made = [value for value, _ in built.results if value] + [new for _, new in built.writes]
-        sizes = [each.nbytes for value in made for each in (value, *value.inputs)]
-        _count(self.tiled, origin, max(sizes, default=0))
+        stack = [value for value, _ in built.results if value] + [new for _, new in built.writes]
+        own, seen = stack[0].origin if stack else None, set(stack)
+        while stack:
+            if (value := stack.pop()).origin is own:
+                stack += [source for source in value.inputs if source not in seen]
+                seen.update(value.inputs)
+        _count(self.tiled, origin, max((value.nbytes for value in seen), default=0))
 
     def ran_whole(self, origin: Origin, nbytes: int) -> None:
         _count(self.whole, origin, nbytes)

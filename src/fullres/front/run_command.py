@@ -6,39 +6,56 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from ..errors import FullresError
-from . import budget_options, target
-from .launcher import launch
+from . import budget_options, ranks, target
+from .frameworks import OtherFrameworks
+from .launcher import Outcome, launch
 from .progress import progress_line
+from .report import ending
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = f"%(prog)s [options] {target.USAGE}"
     budget_options.add_arguments(parser)
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        help="save a report as a page (.html) or as data (.json), however the program ends",
+    )
     target.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     program = target.locate(args)
     options = budget_options.checked(args)
+    if args.report is not None:
+        ending.request(args.report)
     from .api import budget
 
     run, process = budget(**options), os.getpid()
-    outcome, remarks = None, []
     stderr = sys.stderr  # the program may put a logger in its place
+    others = OtherFrameworks()
+    others.watch()
+    ranks.pass_on(options)
     with progress_line() as line:
         run._progress = line
-        try:
-            with run:
-                outcome = launch(program)
-        except FullresError as error:
-            if outcome is None:
-                raise
-            # The program has done its work. Only its threads and exit handlers could miss these.
-            remarks.append(f"fullres: some tensors got no memory after the program ended. {error}")
+        run._stay()  # so no tensor has to come back for the program's threads and exit handlers
+        outcome = launch(program)
     if os.getpid() == process:  # a child of `os.fork` returns here too
-        _say_last("\n".join([*remarks, str(run.report())]), stderr)
+        report = ending.final_report(run, sys.argv[0], _failure(outcome))
+        if ranks.only_launched() and not report.ops_tiled:
+            return outcome.conclude()
+        # The first notice is far up in the log by now.
+        summary = others.notice if others.notice and not report.ops_tiled else ranks.signed(report)
+        _say_last("\n".join([summary, *ending.deliver(report, ranks.own_rank())]), stderr)
     return outcome.conclude()
+
+
+def _failure(outcome: Outcome) -> str | None:
+    if outcome.interrupted:
+        return "Interrupted by Ctrl-C."
+    if outcome.error:
+        return outcome.error
+    return f"The program ended with status {outcome.status}." if outcome.status else None
 
 
 def _say_last(text: str, stderr: TextIO | None) -> None:
@@ -47,4 +64,4 @@ def _say_last(text: str, stderr: TextIO | None) -> None:
         sys.stdout.flush()  # both may lead to one log
     if stderr is not None:
         with suppress(OSError, ValueError):
-            print(text, file=stderr, flush=True)
+            print(text + "\n", end="", file=stderr, flush=True)  # in one piece, among other ranks

@@ -16,18 +16,28 @@ class Account:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.on_task: Callable[[], None] = lambda: None
+        self.on_task: Callable[[Value], None] = lambda value: None
         self.planning = self.computing = self.recomputing = 0.0
         self.seconds: defaultdict[object, float] = defaultdict(float)  # by origin
         self.recomputed: Counter[object] = Counter()  # bytes, by origin
         self._computed: WeakSet[Value] = WeakSet()
-        self._mark = 0.0
+        self._mark = self._transferred = self._rate = 0.0
+        self._moved = 0
+
+    def transferring(self) -> float:
+        """The seconds that all transfers so far take at the measured rate of the tier below."""
+        fresh = self.pool.spilled + self.pool.fetched - self._moved
+        return self._transferred + (fresh / self._rate if self._rate else 0.0)
 
     def begin_planning(self) -> None:
         self._lap()
 
     def run(self, sweep: Sweep, between_tasks: Callable[[int, int], None]) -> None:
         """Run a sweep, or what is left of it. A fused recipe's time goes to its reader."""
+        if self._rate:
+            self._transferred = self.transferring()
+            self._moved = self.pool.spilled + self.pool.fetched
+        self._rate = self.pool.below.bytes_per_second
         again = {stage for stage in sweep.stages if stage.value in self._computed}
         if sweep.turn:
             again.clear()
@@ -52,7 +62,7 @@ class Account:
             nonlocal running
             charge()
             running = sweep.tasks[done].stage
-            self.on_task()
+            self.on_task(running.value)
             between_tasks(done, total)
 
         try:

@@ -1,0 +1,62 @@
+"""Where a report is saved, and saving it without losing an earlier one."""
+
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from ...errors import UsageError
+
+
+def is_page(path: Path) -> bool:
+    ending = path.suffix.lower()
+    if ending not in (".html", ".htm", ".json"):
+        raise UsageError(f"The report's name must end in .html or .json, and {path} does not.")
+    return ending != ".json"
+
+
+def checked(name: str) -> Path:
+    """Fail now rather than after a long run. Absolute, since a program may change its folder."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    is_page(Path(name))
+    if os.path.isdir(path):
+        raise _refusal(path, "it is a folder")
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise _refusal(path, "it is read-only")
+    draft = _draft_of(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        raise _refusal(path, _cause(error)) from None
+    return path
+
+
+def write(path: Path, text: str) -> None:
+    path = Path(os.path.realpath(path.expanduser()))
+    draft = _draft_of(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write(text)
+        draft.replace(path)
+    except OSError as error:
+        raise _refusal(path, _cause(error)) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")  # ranks share folders
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, (FileExistsError, NotADirectoryError)):
+        return "a file stands where its folder should be"
+    return str(error.strerror).lower()
+
+
+def _refusal(path: Path, cause: str) -> UsageError:
+    return UsageError(f"Cannot write the report {path}: {cause}. Name another file.")
