@@ -30,6 +30,10 @@ _RAW_READ = (
     "extension, or another thread) tried to read them. Call `tensor.data_ptr()` first, in the "
     "budget's thread: that brings the tensor back for good."
 )
+_BLANK_READ = (
+    "This tensor was made during fullres.estimate, which gives tensors a shape but no values. "
+    "Compute it again."
+)
 # Python methods that reach a tensor's memory without dispatching an op.
 EXPORTS = ("numpy", "data_ptr", "const_data_ptr", "__dlpack__", "__array__", "to_dlpack")
 PEEKS = ("tolist", "untyped_storage", "_typed_storage", "apply_", "map_", "map2_")
@@ -192,12 +196,23 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def new_hollow(layout: Layout, nbytes: int, device: torch.device) -> Tensor:
+    if CAN_SWAP:
+        return _without_memory(layout, nbytes, device, _RAW_READ)
     tensor = torch.empty(0, dtype=layout.dtype, device=device)
-    if not CAN_SWAP:
-        return reinterpret(tensor, layout.shape, layout.strides, 0)
-    storage = _C._construct_storage_from_data_pointer(0, device, nbytes)
+    return reinterpret(tensor, layout.shape, layout.strides, 0)
+
+
+def new_blank(layout: Layout, device: torch.device) -> Tensor:
+    """Unlike a hollow tensor it is never refilled, so every PyTorch version can keep its size."""
+    span = 1 + sum((n - 1) * stride for n, stride in zip(layout.shape, layout.strides))
+    return _without_memory(layout, span * layout.dtype.itemsize, device, _BLANK_READ)
+
+
+def _without_memory(layout: Layout, nbytes: int, device: torch.device, refusal: str) -> Tensor:
+    tensor = torch.empty(0, dtype=layout.dtype, device=device)
+    storage = _C._construct_storage_from_data_pointer(0, tensor.device, nbytes)
     tensor.set_(storage, 0, layout.shape, layout.strides)
-    _C._set_storage_data_ptr_access_error_msg(storage._cdata, _RAW_READ)
+    _C._set_storage_data_ptr_access_error_msg(storage._cdata, refusal)
     return tensor
 
 

@@ -6,36 +6,37 @@ from typing import Any
 from ..sizes import parse_size
 from ..store.folder import Folder
 
+_OPTIONS = {
+    "budget": (
+        "SIZE",
+        "auto",
+        "4GiB, 1.5g, a share of the device (80%%), or auto: what is free now (the default)",
+    ),
+    "device": (None, None, "cpu, cuda or cuda:N (default: where the large work runs)"),
+    "spill_dir": (
+        "FOLDER",
+        None,
+        "where tensors go when memory is full (default: your cache folder)",
+    ),
+    "host_limit": (
+        "SIZE",
+        "auto",
+        "a cap on what spills from a GPU into host memory (default: auto)",
+    ),
+    "disk_limit": ("SIZE", "auto", "a cap on what spills onto disk (default: auto)"),
+    "tile": ("SIZE", None, "force tiles of about this size, even on work that would fit"),
+}
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+def add_arguments(parser: argparse.ArgumentParser, **reworded: str | None) -> None:
+    """`reworded` gives an option another help text, or with None leaves it at its default."""
     group = parser.add_argument_group("budget")
-    group.add_argument(
-        "--budget",
-        default="auto",
-        metavar="SIZE",
-        help="4GiB, 1.5g, a share of the device (80%%), or auto: what is free now (the default)",
-    )
-    group.add_argument("--device", help="cpu, cuda or cuda:N (default: where the large work runs)")
-    group.add_argument(
-        "--spill-dir",
-        metavar="FOLDER",
-        help="where tensors go when memory is full (default: your cache folder)",
-    )
-    group.add_argument(
-        "--host-limit",
-        default="auto",
-        metavar="SIZE",
-        help="a cap on what spills from a GPU into host memory (default: auto)",
-    )
-    group.add_argument(
-        "--disk-limit",
-        default="auto",
-        metavar="SIZE",
-        help="a cap on what spills onto disk (default: auto)",
-    )
-    group.add_argument(
-        "--tile", metavar="SIZE", help="force tiles of about this size, even on work that would fit"
-    )
+    for name, (metavar, default, usual) in _OPTIONS.items():
+        if (text := reworded.get(name, usual)) is None:
+            parser.set_defaults(**{name: default})
+        else:
+            flag = "--" + name.replace("_", "-")
+            group.add_argument(flag, default=default, metavar=metavar, help=text)
 
 
 def checked(args: argparse.Namespace) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from ..errors import FullresError
 # help, so they import PyTorch inside `main` only.
 _SUBCOMMANDS = {
     "run": (".run_command", "Run a training script, unedited, inside a memory budget."),
+    "estimate": (".estimating.command", "Predict a step's memory, without a GPU or the memory."),
+    "verify": (".verifying.command", "Check on your own script that tiles give the same step."),
     "demo": (".demo.command", "Train a small network with and without a budget, and compare."),
     "doctor": (".doctor.command", "Check this machine, and a tiled and spilled step on it."),
     "explain": (".explaining.command", "Say what ran out in an out-of-memory log, and what to do."),

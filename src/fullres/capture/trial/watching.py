@@ -1,0 +1,34 @@
+"""A mode that hands over each op that does work. It can sit on top of a budget's mode."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from .. import internals
+from ..ops import Invocation, OpInfo
+
+_info_of = cache(OpInfo)
+
+
+def run(call: Invocation) -> Any:
+    return call.info.op(*call.args, **call.kwargs)
+
+
+def watching(
+    on_op: Callable[[Invocation], Any], on_view: Callable[[Invocation], Any] = run
+) -> internals.Mode:
+    process = os.getpid()
+
+    def handle(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if types and not all(map(internals.is_plain_type, types)):
+            return NotImplemented
+        if os.getpid() != process:  # a forked loader
+            return op(*args, **kwargs)
+        info = _info_of(op)
+        if info.is_composite:
+            return mode.call_composite(op, args, kwargs)
+        return (on_view if info.is_view else on_op)(Invocation(info, args, kwargs))
+
+    mode = internals.Mode(handle)
+    return mode

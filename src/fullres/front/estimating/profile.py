@@ -1,0 +1,56 @@
+"""The facts of one step, from which all else is worked out. Needs no torch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Method = Literal["shapes", "real step"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Tensor memory by what it is for. Inputs and temporaries count as activations."""
+
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the user's code, and what it made that is alive at the peak."""
+
+    where: str
+    code: str
+    inside: str | None
+    """What made the tensors, if not this line itself: a library's line, or "the backward pass"."""
+    held_bytes: int
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    method: Method
+    on_card: bool
+    at_peak: Split
+    at_most: Split
+    lines: tuple[Line, ...]
+    with_workspaces: int  # the peak, if each op also takes the most that a CPU's kernel might
+    unspillable: int  # small tensors, and on a CPU those that no op made
+    largest_weight: int
+    unsplit: int  # the most that one op needs at once
+    unsplit_op: str
+    stored: int  # of the peak, what a budget would keep as values and not as recipes
+    flops: int
+    touched: int  # bytes that all ops read and write
+    notes: tuple[str, ...]
+
+    @property
+    def peak(self) -> int:
+        return sum(vars(self.at_peak).values())
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Profile":
+        nested: dict[str, Any] = {name: Split(**fields[name]) for name in ("at_peak", "at_most")}
+        nested["lines"] = tuple(Line(**line) for line in fields["lines"])
+        return cls(**fields | nested | {"notes": tuple(fields["notes"])})

@@ -1,0 +1,217 @@
+"""Keeps a trial from changing the user's files.
+
+A file that was there before is never written, renamed or removed: the program gets a copy in the
+trial's folder. New files are real, so that other code can find them, and are removed afterwards.
+Weights go to the trial's folder in any case, since even a killed trial must leave none to resume
+from.
+"""
+
+import builtins
+import io
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+_JOURNAL = "new-files"
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "MPLCONFIGDIR")
+_open, _os_open, _replace, _rmtree = io.open, os.open, os.replace, shutil.rmtree
+
+
+def remove_new_files(folder: Path) -> None:
+    """For the process that started the trial, however that ended."""
+    journal = folder / _JOURNAL
+    for line in reversed(journal.read_text("utf-8").splitlines() if journal.exists() else []):
+        with suppress(OSError, ValueError):
+            path = json.loads(line)
+            (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
+
+
+class Shield:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._numbers = folder, count()
+        self._journal = _os_open(folder / _JOURNAL, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._new: set[str] = set()
+        self._copies: dict[str, str] = {}
+        self._removed: set[str] = set()  # as far as the program knows
+        self._clearing = False
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        # Downloads of pretrained weights are worth keeping.
+        free = [os.path.join(cache, name) for name in ("huggingface", "torch", "matplotlib")]
+        free += [*filter(None, map(os.environ.get, _CACHES)), str(folder.parent)]
+        free += [sys.pycache_prefix] if sys.pycache_prefix else []
+        self._free = tuple(os.path.join(_resolved(path), "") for path in (*free, "/proc", "/sys"))
+
+    def install(self) -> None:
+        """For good: the process ends with the trial."""
+        torch: Any = import_module("torch")
+        patched: Any = os
+        builtins.open = io.open = self._open  # type: ignore[assignment]
+        patched.open = self._os_open
+        patched.remove = patched.unlink = self._removing(os.unlink)
+        patched.rmdir, patched.mkdir = self._removing(os.rmdir), self._making(os.mkdir)
+        patched.rename = patched.replace = self._rename
+        shutil.rmtree = self._rmtree  # type: ignore[assignment]
+        if sys.version_info < (3, 11):  # its `pathlib` holds on to the originals
+            paths: Any = Path
+            paths.open = lambda path, *args, **kwargs: self._open(path, *args, **kwargs)
+            paths.rename = paths.replace = lambda old, new: os.replace(old, new) or Path(new)
+            paths.unlink = lambda path, missing_ok=False: (
+                None if missing_ok and not os.path.lexists(path) else os.remove(path)
+            )
+        # These write from C++ or Rust.
+        torch.save = torch.serialization.save = self._saving(torch.save, "f")
+        torch.jit.save = self._saving(torch.jit.save, "f")
+        torch.jit.RecursiveScriptModule.save = lambda module, f, **more: torch.jit.save(
+            module, io.BytesIO(), **more
+        )
+        if find_spec("safetensors"):
+            library: Any = import_module("safetensors.torch")
+            library.save_file = self._saving(library.save_file, "filename")
+            library.load_file = self._loading(library.load_file)
+        sys.addaudithook(self._audit)
+
+    def _is_free(self, path: str) -> bool:
+        return path.startswith(self._free) or f"{os.sep}__pycache__" in path
+
+    def _is_theirs(self, path: str) -> bool:
+        return path not in self._new and not self._is_free(path) and os.path.lexists(path)
+
+    def _note(self, path: str) -> None:
+        """Ahead of the call that may create it."""
+        if path not in self._new and not self._is_free(path) and not os.path.lexists(path):
+            self._new.add(path)
+            os.write(self._journal, json.dumps(path).encode() + b"\n")
+
+    def _copy(self, path: str, filled: bool) -> str:
+        if path not in self._copies:
+            copy = str(self._folder / f"{os.getpid()}-{next(self._numbers)}-{Path(path).name}")
+            if filled and path not in self._removed:
+                shutil.copyfile(path, copy)
+            self._copies[path] = copy
+        return self._copies[path]
+
+    def _route(self, file: Any, writes: bool, keeps: bool = True) -> Any:
+        """Where to go in place of `file`."""
+        if not isinstance(file, (str, bytes, os.PathLike)) or not (writes or self._copies):
+            return file
+        path = _resolved(file)
+        if path in self._copies or (writes and os.path.isfile(path) and self._is_theirs(path)):
+            return self._copy(path, keeps)
+        return file
+
+    def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        routed = self._route(file, not set(mode).isdisjoint("wax+"), "w" not in mode)
+        return _open(routed, mode, *args, **kwargs)
+
+    def _os_open(self, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+        if kwargs.get("dir_fd") is None:
+            path = self._route(path, bool(flags & _WRITING), not flags & os.O_TRUNC)
+        return _os_open(path, flags, *args, **kwargs)
+
+    def _saving(self, save: Callable[..., Any], keyword: str) -> Callable[..., Any]:
+        @wraps(save)
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            file = args[1] if len(args) > 1 else kwargs.get(keyword)
+            if isinstance(file, (str, os.PathLike)) and not self._is_free(path := _resolved(file)):
+                if not os.path.lexists(path):
+                    _open(path, "wb").close()  # so that the program finds it
+                file = self._copy(path, filled=False)
+            if len(args) > 1:
+                return save(args[0], file, *args[2:], **kwargs)
+            return save(*args, **kwargs | {keyword: file})
+
+        return diverted
+
+    def _loading(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(load)
+        def diverted(filename: Any, *args: Any, **kwargs: Any) -> Any:
+            return load(self._route(filename, writes=False), *args, **kwargs)
+
+        return diverted
+
+    def _removing(self, remove: Callable[..., None]) -> Callable[..., None]:
+        def guarded(path: Any, *, dir_fd: int | None = None) -> None:
+            if dir_fd is not None:
+                return remove(path, dir_fd=dir_fd)
+            self._copies.pop(name := _named(path), None)
+            return self._removed.add(name) if self._is_theirs(name) else remove(path)
+
+        return guarded
+
+    def _making(self, make: Callable[..., None]) -> Callable[..., None]:
+        def guarded(path: Any, *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("dir_fd") is None:
+                name = _named(path)
+                gone = any(str(each) in self._removed for each in (name, *Path(name).parents))
+                if gone and os.path.isdir(name):
+                    return
+            make(path, *args, **kwargs)
+
+        return guarded
+
+    def _rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        if self._is_theirs(name := _named(path)):
+            return self._removed.add(name)
+        self._clearing = True
+        try:
+            _rmtree(path, *args, **kwargs)
+        finally:
+            self._clearing = False
+
+    def _rename(self, src: Any, dst: Any, **folders: Any) -> None:
+        if any(folder is not None for folder in folders.values()):
+            return _replace(src, dst, **folders)
+        old, new = _named(src), _named(dst)
+        if not self._is_theirs(old) and not self._is_theirs(new):
+            self._note(new)
+            for inner in sorted(p for p in self._new if p.startswith(old + os.sep)):
+                self._note(new + inner[len(old) :])
+            _replace(src, dst)
+            if old in self._copies:
+                self._copies[new] = self._copies.pop(old)
+        elif os.path.isfile(old):
+            if not os.path.lexists(new):
+                self._open(new, "wb").close()
+            self._copy(old, filled=True)
+            self._copies[new] = self._copies.pop(old)
+            os.remove(old)
+        else:
+            self._removed.add(old)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        """Notes new files. Refuses what gets past the replacements, by an earlier import."""
+        if event == "open" and args[2] & _WRITING:
+            paths = [_resolved(args[0])] if not isinstance(args[0], int) else []
+            for path in paths:
+                self._note(path)
+            paths = [path for path in paths if os.path.isfile(path)]
+        elif event == "os.mkdir" and args[2] == -1:
+            return self._note(_named(args[0]))
+        elif event in ("os.remove", "os.truncate", "os.rename") and not self._clearing:
+            given = args[:2] if event == "os.rename" else args[:1]
+            paths = [_named(path) for path in given if not isinstance(path, int)]
+        else:
+            return
+        for path in filter(self._is_theirs, paths):
+            raise PermissionError(f"fullres does not let a trial step change {path}")
+
+
+def _resolved(path: Any) -> str:
+    """The file that a write would reach."""
+    return os.path.normcase(os.path.realpath(os.fsdecode(path)))
+
+
+def _named(path: Any) -> str:
+    """The entry that a rename or a removal would reach: a link, and not its target."""
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
+    return os.path.join(_resolved(folder), os.path.normcase(name))
