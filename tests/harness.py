@@ -103,14 +103,14 @@ def assert_tiled(report, ops):
         assert any(fnmatch.filter(report.ops_tiled, p) for p in patterns.split("|")), patterns
 
 
-def check(function, *inputs, ops, tile=256, room=None, device="cpu", **tolerances):
+def check(function, *inputs, ops, tile=256, room=None, device="cpu", limit="2GiB", **tolerances):
     """Outputs and gradients equal plain PyTorch's, and each of `ops` went through its rule."""
     inputs = [tensor.to(device) for tensor in inputs]
     torch.manual_seed(1)
     with CheckedLayouts():
         want = outputs_and_gradients(function, inputs)
     torch.manual_seed(1)
-    with tiled(tile, room=room, device=device) as run:
+    with tiled(tile, room=room, device=device, limit=limit) as run:
         got = outputs_and_gradients(function, inputs)
     report = run.report()
     assert_tiled(report, ops)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import any_layout, check, randn
+from harness import any_layout, check, in_layout, is_hollow, randn, tiled
 from torchvision.ops import roi_align
 
 
@@ -35,6 +35,33 @@ def assigned(x, y):
     z[:, places(x, 1, 2)] = y[:, :2]
     z[z > 2] = 0.5
     return z
+
+
+def assigned_by_mask(x, y):
+    z = x * 2
+    z[y > 0] = y[y > 0].sin()
+    z[:, y[0] > 1] = x.flatten(1)[:, :1]
+    z[:, y[1] < -1] = 3
+    z[y > 9] = x[y > 9]
+    return z
+
+
+def planes(x):
+    return x.flatten(3) if x.dim() > 3 else x[..., :30].unflatten(2, (5, 6))
+
+
+def refolded(x, y):
+    window = {"kernel_size": (3, 2), "padding": 1, "stride": (2, 1)}
+    return F.fold(F.unfold(planes(x), **window).sin(), planes(x).shape[2:], **window)
+
+
+def unpooled(x, y):
+    pooled, indices = F.max_pool2d(planes(x), 2, return_indices=True)
+    return F.max_unpool2d(pooled.sin(), indices, 2, output_size=planes(x).shape[2:])
+
+
+def points(x):
+    return x.flatten(2).mT[:, :30]
 
 
 def attention(x, y):
@@ -77,6 +104,15 @@ CASES = {
         "var std_mean": lambda x, y: ((x + 1e4).var((0, 2)), *torch.std_mean(y, correction=0)),
         "linalg_vector_norm": lambda x, y: (x.norm(), x.norm(1, dim=1), y.norm(torch.inf)),
         "any all": lambda x, y: (x.round().any(1), (x + 9).all()),
+        "aminmax count_nonzero": lambda x, y: (
+            *x.detach().aminmax(dim=1),
+            y.round().count_nonzero((0, 2)),
+        ),
+        "prod nansum": lambda x, y: (
+            x.prod(1),
+            (y / 99 + 1).prod(),
+            y.where(x > 0, torch.nan).nansum(2),
+        ),
         "logsumexp cumsum": lambda x, y: (x.logsumexp((1, 2)), y.cumsum(-1)),
         "_log_softmax nll_loss*_forward": lambda x, y: F.cross_entropy(
             x, labels(x), ignore_index=-1
@@ -109,6 +145,11 @@ CASES = {
         "repeat": lambda x, y: x.repeat(2, 1, *[2] * (x.dim() - 2)),
         "clone": lambda x, y: (x * y).transpose(1, -1).reshape(2, -1)[:, 3:] + 1,
         "sin": lambda x, y: ((x * y).unfold(-1, 3, 2).sin(), (x + y).diagonal(0, 1, 2).sin()),
+        "unfold_backward": lambda x, y: (
+            x.unfold(-1, 3, 2) * 2,
+            y.unfold(2, 2, 3).unfold(1, 3, 1) * 2,
+        ),
+        "im2col col2im": refolded,
         "pixel_shuffle pixel_unshuffle": lambda x, y: F.pixel_shuffle(x.flatten(2)[..., None], 2),
     },
     "contract": {
@@ -116,10 +157,16 @@ CASES = {
         "addmm": lambda x, y: F.linear(x.flatten(0, -2), y.flatten(0, -2)[:4], row(y)),
         "bmm": lambda x, y: x.flatten(2) @ y.flatten(2).mT,
         "*softmax|*attention*": attention,
+        "_cdist_forward _cdist_backward": lambda x, y: torch.cdist(
+            points(x), points(y)[:1, 22:], 1
+        ),
+        "_euclidean_dist": lambda x, y: torch.cdist(points(x), points(y)[:, 22:]),
     },
     "gather": {
         "index index_put": lambda x, y: (x[:, places(x, 1)], y[places(y, 0), :, places(y, 2) - 1]),
         "index_put": assigned,
+        "max_unpool2d": unpooled,
+        "sort scatter": lambda x, y: (*x.round().sort(-1), *y.round().sort(dim=2, stable=True)),
         "index_select index_add": lambda x, y: x.index_select(2, places(x, 2)),
         "gather scatter_add": lambda x, y: x.gather(1, labels(x).clamp(min=0).unsqueeze(1)),
         "embedding embedding_dense_backward": lambda x, y: F.embedding(
@@ -127,7 +174,17 @@ CASES = {
         ),
     },
 }
-WITHOUT_A_RULE = {"arange", "unfold_backward", "diagonal_backward"}
+CASES["masks"] = {
+    "index index_put": lambda x, y: (x[y > 0], x[y[:, :, 1:].flatten(2).amax(2) > 1], x[y > 9]),
+    "index": lambda x, y: (x[:, y[0] > 1], x[:, :, y[0, 0] > 0], x.movedim(1, -1)[y[:, 0] > 0]),
+    "index_put": assigned_by_mask,
+    "masked_select masked_scatter": lambda x, y: (
+        x.masked_select(y[:1] > 0),
+        x.masked_scatter(y[0] > 0, y),
+    ),
+    "nonzero": lambda x, y: (x.round().nonzero(), *torch.where(y > 2), (y > 9).nonzero()),
+}
+WITHOUT_A_RULE = {"arange", "diagonal_backward"}
 EVERY_CASE = [
     pytest.param(ops, function, id=f"{family}-{ops.replace(' ', '+')}")
     for family, cases in CASES.items()
@@ -178,3 +235,68 @@ def test_grid_sample(rank, padding, device):
         lambda t, g: F.grid_sample(t, g, padding_mode=padding, align_corners=False), x, grid,
         ops=f"grid_sampler_{rank}d grid_sampler_{rank}d_backward", tile=600, device=device,
     )  # fmt: skip
+
+
+def test_roi_align_on_many_masks_of_one_channel(device):
+    corners = torch.rand(9, 2, dtype=torch.float64) * 8
+    boxes = torch.cat([torch.randint(30, (9, 1)), corners, corners + 6], 1).to(device)
+    x = randn(30, 1, 256, 256, device=device)  # more than the largest tile of this budget
+    options = {"tile": 1 << 20, "limit": "256MiB", "device": device}
+    check(lambda t: roi_align(t, boxes, 2), x, ops="roi_align _roi_align_backward", **options)
+    with tiled(**options):
+        masks = torch.ones(300, 1, 512, 512, device=device)  # more than the budget
+        assert roi_align(masks, boxes.float(), 2).eq(1).all()
+
+
+def test_an_image_without_objects_refills_nothing(device):
+    def nothing(x):
+        y, none = x * 2, torch.zeros(0, dtype=torch.int64, device=x.device)
+        y[none] = x[none]
+        return y, y[none], roi_align(y, x.new_zeros(0, 5), 3)
+
+    report = check(nothing, randn(2, 6, 13, 15), ops="index _roi_align_backward", device=device)
+    assert {entry.op for entry in report.ops_whole} <= WITHOUT_A_RULE
+
+
+def test_topk_breaks_ties_as_the_whole_op_does():
+    check(
+        lambda t: (*t.round().topk(3, 0), *t.round().topk(40)),
+        randn(70, 300),
+        ops="topk",
+        tile=4000,
+    )
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "transposed"])
+def test_a_read_through_a_mask_has_the_plain_strides(layout):
+    x = in_layout(randn(3, 4, 9, 8), layout)
+
+    def strides():
+        y = x * 2
+        reads = y[:, y[0] > 0], y[y[:, :, 0, 0] > 0], y[:, y[0, :, :, 0] > 0], y.nonzero()
+        return [read.stride() for read in reads], reads
+
+    want, _ = strides()
+    with tiled(256):
+        got, reads = strides()
+        assert all(map(is_hollow, reads))
+    assert got == want
+
+
+def test_too_few_values_for_a_mask_raise_and_change_nothing():
+    with tiled(256):
+        x = torch.ones(20, 30) * 2
+        with pytest.raises(RuntimeError, match=r"shape \[7\] cannot be broadcast .* \[600\]"):
+            x[x > 0] = torch.zeros(7)
+        with pytest.raises(RuntimeError, match="selects 600 elements, but the source has only 7"):
+            x.masked_scatter_(x > 0, torch.zeros(7))
+    assert x.eq(2).all()
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "transposed"])
+def test_dropout_on_a_cpu(layout):
+    def twice(x):
+        return F.dropout(x * 2, 0.1), F.dropout(x + 1, 0.7), torch.rand(3)
+
+    x = in_layout(randn(3, 5, 41, 37), layout)
+    assert check(twice, x, ops="bernoulli", tile=30_000, room=90_000).ops_tiled["bernoulli"] == 2

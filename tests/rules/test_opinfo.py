@@ -11,12 +11,20 @@ import torch
 from harness import tiled
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fullres.capture import deferring
+from fullres.rules.registry import RULES, Unsupported
+
 pytest.importorskip("expecttest")
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 # That import forbids setting backend flags, for every test in the process.
 torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
-SAMPLES = 10_000 if os.environ.get("FULLRES_ALL_SAMPLES") else 3
+ALL_SAMPLES = bool(os.environ.get("FULLRES_ALL_SAMPLES"))
+SAMPLES = 10_000 if ALL_SAMPLES else 3
+# Rules that hand some of the samples to the stock kernel, on whole tensors.
+KNOWN_GAPS = {}
+# Rules that no sample reaches on a CPU.
+NOT_SAMPLED = {}
 NOT_COMPARABLE = {
     # They return uninitialised memory.
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
@@ -31,6 +39,31 @@ OPS = [
     and op.name not in NOT_COMPARABLE
     and "jiterator" not in op.name
 ]
+
+
+compared, reached = set(), set()  # the names of ops, over all tests
+
+
+@pytest.fixture
+def declined(monkeypatch):
+    """The ops whose rule refused a call. Scalars, and empty or sparse tensors, do not count."""
+    names, build = set(), deferring.build
+
+    def watched(storages, info, rule, args, *rest):
+        try:
+            return build(storages, info, rule, args, *rest)
+        except Unsupported:
+            tensors = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+            if all(is_ordinary(t) for t in tensors) and tensors and tensors[0].numel() > 1:
+                names.add(info.name)
+            raise
+
+    monkeypatch.setattr(deferring, "build", watched)
+    return names
+
+
+def is_ordinary(tensor):
+    return tensor.layout == torch.strided and tensor.numel() and not tensor.is_complex()
 
 
 def evaluate(op, sample):
@@ -62,8 +95,9 @@ def tensors_of(sample):
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: f"{op.name}.{op.variant_test_name}".strip("."))
-def test_samples(op):
+def test_samples(op, declined):
     warnings.simplefilter("ignore")
+    compared.add(id(op))
     differentiable = op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")
     for sample in spread(op.sample_inputs("cpu", torch.float64, requires_grad=differentiable)):
         try:
@@ -71,9 +105,19 @@ def test_samples(op):
         except (RuntimeError, NotImplementedError):
             continue  # such as a decomposition whose gradient is not defined for these seeds
         largest = max([t.nbytes for t in tensors_of(sample) if not t.is_sparse_csr] + [0])
-        with tiled(max(16, largest // 6)):
+        with tiled(max(16, largest // 6)) as run:
             got = evaluate(op, sample)
+        reached.update(run.report().ops_tiled)
         torch.testing.assert_close(
             got, want, rtol=1e-6, atol=1e-8, equal_nan=True,
             msg=lambda text, sample=sample: f"{text}\n{sample.summary()}",
         )  # fmt: skip
+    assert declined <= KNOWN_GAPS.keys(), declined
+
+
+@pytest.mark.skipif(not ALL_SAMPLES, reason="needs FULLRES_ALL_SAMPLES=1")
+def test_the_samples_reach_every_rule():
+    if len(compared) < len(OPS):
+        pytest.skip("needs all of this file in one process")
+    rules = {name.partition("::")[2].partition(".")[0] for name in RULES}
+    assert rules - reached == set(" ".join(NOT_SAMPLED.values()).split())

@@ -1,5 +1,6 @@
 """Runs an op through its rule: its results are hollow tensors, and its writes are recipes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from ..geometry import dense_strides, is_dense
 from ..rules.mapped import elementwise
-from ..rules.registry import Call, Layout, Rule, Unsupported, require
+from ..rules.masks import Counting
+from ..rules.registry import TAKING_EMPTY, Call, Layout, Rule, Unsupported, require
 from ..rules.value import Value
 from ..schedule.graph import pending
+from .counting import count_and_finish
 from .ops import OpInfo, map_tensors
 from .origin import Origin
+from .predict import masked_layout
 from .refill import Refiller
 from .storages import Slot, Storages
 
@@ -26,6 +30,7 @@ class Built:
     writes: list[tuple[Tensor, Value]]
     urgent: list[Value]
     single: bool
+    counted: "Callable[[Refiller], Built] | None" = None  # if it waits for the count of a mask
 
 
 def build(
@@ -38,6 +43,8 @@ def build(
 
     def value_of(tensor: Tensor) -> Value | None:
         if not tensor.numel():
+            if rule in TAKING_EMPTY:
+                return Value(tensor.shape, tensor.dtype)
             require(info.takes_empty)
             return None
         value = storages.value_of(tensor)
@@ -50,23 +57,35 @@ def build(
         tensors[value] = tensor
         return value
 
-    require(layouts and all(prod(layout.shape) for layout in layouts[:1] if layout))
+    if layouts and layouts[0] and not prod(layouts[0].shape):
+        # Nothing to compute, as for an image without objects, so no reason to refill the inputs.
+        require(len(layouts) == 1 and not info.written and not info.is_random)
+        return Built([(None, layouts[0])], [], [], True)
     positional, named = map_tensors(value_of, info.bind(args, kwargs))
     call = Call(info.functional, info.name, device, layouts, [a.name for a in info.arguments])
-    returned = rule(call, *positional, **named)
-    single = not isinstance(returned, tuple)
-    results = list(zip([returned] if single else returned, layouts))
-    require(len(results) == len(layouts))
-    for value, layout in results:
-        require(not value or (value.shape, value.dtype) == (layout.shape, layout.dtype))
-    writes = [(tensors[old], new) for old, new in call.writes]
-    if info.in_place:
-        writes, results = [(args[0], returned)], []
-    for value in pending(
-        [*[new for _, new in writes], *[v for v, _ in results if v]], _Older(first)
-    ):
-        value.origin = origin
-    return Built(results, writes, call.urgent, single)
+
+    def assemble(returned: Any) -> Built:
+        known = layouts or (masked_layout(info, args, returned),)
+        single = not isinstance(returned, tuple)
+        results = list(zip([returned] if single else returned, known))
+        require(len(results) == len(known))
+        for value, layout in results:
+            require(not value or (value.shape, value.dtype) == (layout.shape, layout.dtype))
+        results = [(value if value and value.numel else None, layout) for value, layout in results]
+        writes = [(tensors[old], new) for old, new in call.writes]
+        if info.in_place:
+            writes, results = [(args[0], returned)], []
+        made = [*[new for _, new in writes], *[value for value, _ in results if value]]
+        for value in pending(made, _Older(first)):
+            value.origin = origin
+        return Built(results, writes, call.urgent, single)
+
+    outcome = rule(call, *positional, **named)
+    if isinstance(outcome, Counting):
+        return Built(
+            [], [], [], True, lambda refiller: assemble(count_and_finish(refiller, outcome))
+        )
+    return assemble(outcome)
 
 
 class _Older:
@@ -82,6 +101,7 @@ def commit(
 ) -> list[Any]:
     """Carry out the writes and make the results. Those below `small` bytes become real: at once,
     or with `wait` when the backward pass ends."""
+    built = built.counted(refiller) if built.counted else built
     # First all that can fail, so that a failed call leaves no tensor behind and changes none.
     now = [v for v, _ in built.results if v and v.inputs and v.nbytes < small and not wait]
     real = [new for target, new in built.writes if not _is_hollow(storages.find(target))]
@@ -119,12 +139,12 @@ def commit(
 def export(refiller: Refiller, built: Built, device: torch.device, pin: bool | None) -> Tensor:
     """The result of a copy to another device, moved block by block."""
     ((value, layout),) = built.results
-    assert value is not None
-    refiller.compute([value])
+    refiller.compute([value] if value else [])
     target = torch.empty_strided(
         layout.shape, layout.strides, dtype=layout.dtype, device=device, pin_memory=bool(pin)
     )
-    refiller.copy(value, target)
+    if value:
+        refiller.copy(value, target)
     return target
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..geometry import Grid, axis_order, dense_strides, is_dense
 from ..rules.indexing import join, permute, reshape
-from ..rules.mapped import elementwise
+from ..rules.mapped import cast, elementwise
 from ..rules.registry import Call, Layout, Rule, require
 from ..rules.value import Value, wide
 from ..store.pool import Pool
@@ -34,10 +34,10 @@ class Drawer:
             takes_tensor = info.in_place or info.ignores_first or dropout
             require(len(tensors) == takes_tensor)
             require(all(is_dense(t.shape, t.stride()) for t in tensors))
-            # Other kernels take another path through a tensor that is not contiguous.
+            # A kernel may take another path through a tensor that is not contiguous.
             in_order = layout.strides == dense_strides(layout.shape)
             if self.device.type == "cpu":
-                require(in_order and prod(layout.shape) < 1 << 31)
+                require((in_order or info.in_place) and prod(layout.shape) < 1 << 31)
             elif dropout:
                 require(is_aligned(tensors[0]))
             else:
@@ -51,15 +51,26 @@ class Drawer:
                 result = info.op(like, *args[1:], **kwargs)
                 return result[1] if dropout else result
 
-            count = prod(layout.shape)
+            def draw_transposed(count: int) -> Tensor:
+                memory = torch.zeros(count, dtype=layout.dtype, device=self.device)
+                info.op(memory.view(2, -1).t(), *args[1:], **kwargs)
+                return memory
+
+            count, plainly = prod(layout.shape), draw
+            if self.device.type == "cpu" and not in_order:
+                plainly = draw_transposed
             scalars = [a for a in args if not isinstance(a, (Value, list))]
-            key = (info, layout.dtype, count % 16, *scalars)
-            require(count >= 2 * self._quantum() and self._is_same_stream(key, draw, count, kwargs))
+            key = (info, layout.dtype, count % 16, in_order, *scalars)
+            require(count >= 2 * self._quantum())
+            require(self._is_same_stream(key, plainly, draw, count, kwargs))
             order = axis_order(layout.strides)
-            flat = self._chunks(draw, count, torch.bool if dropout else layout.dtype)
+            is_mask = dropout or info.name == "bernoulli"  # a byte holds each of its elements
+            flat = self._chunks(draw, count, torch.bool if is_mask else layout.dtype)
             value = reshape(flat, [layout.shape[axis] for axis in order])
             value = permute(value, [order.index(axis) for axis in range(len(order))])
-            return (_dropped(args[0], value, args[1]), value) if dropout else value
+            if dropout:
+                return _dropped(args[0], value, args[1]), value
+            return cast(value, layout.dtype)
 
         return drawn
 
@@ -70,13 +81,16 @@ class Drawer:
         card = torch.cuda.get_device_properties(self.device)
         return 8 * card.multi_processor_count * card.max_threads_per_multi_processor
 
-    def _is_same_stream(self, key: Any, draw: Draw, count: int, kwargs: dict[str, Any]) -> bool:
+    def _is_same_stream(
+        self, key: Any, plainly: Draw, draw: Draw, count: int, kwargs: dict[str, Any]
+    ) -> bool:
         if key not in self._trials:
             quantum, generator = self._quantum(), kwargs.get("generator") or self._generator()
             self.pool.make_room(80 * quantum)
             start, tail = generator.get_state(), quantum + count % 16
+            tail += tail % 2 * (plainly is not draw)  # that one needs two columns
             try:
-                whole, end = draw(2 * quantum + tail), generator.get_state()
+                whole, end = plainly(2 * quantum + tail), generator.get_state()
                 generator.set_state(start)
                 chunked = torch.cat([draw(2 * quantum), draw(tail)])
                 self._trials[key] = torch.equal(whole, chunked) and torch.equal(
@@ -103,6 +117,7 @@ class Drawer:
                     raise Shortage(24 * length)
                 # A kernel allocates before it draws, so a refusal leaves the stream as it was.
                 chunk = self.pool.retrying(partial(draw, length))
+                chunk = self.pool.retrying(partial(chunk.to, dtype))
                 self.pool.put(stored.blocks[index], chunk, own=True)
             parts.append(value := Value(stored.grid.shape, dtype))
             value.data = stored

@@ -10,21 +10,23 @@ from torch import Tensor
 
 from ..geometry import axis_order, channels_last, dense_strides, is_dense
 from ..rules.registry import Layout
-from ..rules.value import wide
+from ..rules.value import Value, wide
 from ..rules.workspace import workspace
 from . import internals
 from .ops import Invocation, OpInfo, map_tensors, tensors_in
 
 _CACHE_SIZE = 8192
+_MASKED_READS = {"index", "masked_select"}
 _VENDOR_NORMS = {"cudnn_batch_norm", "miopen_batch_norm"}
 _KEEP_FORMAT = {
     "native_batch_norm", "native_group_norm", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle",
     "reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d",
+    "max_unpool2d",
 }  # fmt: skip
 
 
 class Prediction(NamedTuple):
-    results: tuple[Any, ...] | None  # None if they depend on the data, or the call is bad
+    results: tuple[Any, ...] | None  # None if unknown, and empty until a mask has been counted
     nbytes: int  # of the results
     need: int  # with the kernel's workspace
     error: Exception | None = None
@@ -47,6 +49,18 @@ def predict(call: Invocation, exact: bool = False) -> Prediction:
         if found.error is None:
             _cache[frozen] = found
     return found
+
+
+def masked_layout(info: OpInfo, args: tuple[Any, ...], result: Value) -> Layout:
+    """That of a read through a mask, now that its shape is known."""
+    strides = dense_strides(result.shape, (1, 0) if info.name == "nonzero" else None)
+    if info.name == "index":  # its result follows the layout of its input
+        x, indices = args
+        before = next(axis for axis, index in enumerate(indices) if index is not None)
+        places = torch.empty(result.shape[before], dtype=torch.int64, device="meta")
+        twin = torch.empty_strided(x.shape, x.stride(), device="meta")
+        strides = info.op(twin, [None] * before + [places] * indices[before].dim()).stride()
+    return Layout(result.shape, strides, result.dtype)
 
 
 def _key(arguments: Any, by_value: bool) -> tuple[Any, ...]:
@@ -96,7 +110,10 @@ def _predict(
     except Exception as error:
         masks = sum(8 * t.dim() * t.numel() for t in tensors if t.dtype == torch.bool)
         by_data = isinstance(error, NotImplementedError) or masks or _depends_on_data(info, error)
-        return Prediction(None, 0, 2 * inputs + masks, None if by_data else error)
+        counted = info.name == "nonzero" or (masks and info.name in _MASKED_READS)
+        return Prediction(
+            () if counted else None, 0, 2 * inputs + masks, None if by_data else error
+        )
     made = sum(prod(r.shape) * r.dtype.itemsize for r in results if isinstance(r, Layout))
     if info.is_pointwise:  # on a CPU, operands of another type are converted whole
         dtype, copies = results[0].dtype, info.name in ("copy", "_to_copy")

@@ -5,12 +5,14 @@ Integer indexing needs less: a tile serves the indices that fall inside it.
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..geometry import Box, extent
+from ..geometry import Box, Interval, extent
+from . import masks
 from .indexing import expand, narrow, permute, reshape
 from .mapped import along, broadcast_shape, cast, elementwise, filled, mapped
 from .registry import Call, aten, require, rule
@@ -135,21 +137,37 @@ def _one_axis(call: Call, shape: Sequence[int], dim: int, index: Value) -> Subsc
     return Subscript(call, shape, [*[None] * (dim % len(shape)), index], wraps=False)
 
 
+def _only_mask(indices: Sequence[Value | None]) -> tuple[Value, int] | None:
+    """The mask and its first axis, if there is no other index."""
+    given = [(index, axis) for axis, index in enumerate(indices) if index is not None]
+    return given[0] if len(given) == 1 and given[0][0].dtype == torch.bool else None
+
+
 @rule("index.Tensor", "_unsafe_index.Tensor", last_resort=True)
-def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Any:
+    if found := _only_mask(indices):
+        return masks.read(x, *found)
+    require(call.results)
     return Subscript(call, x.shape, indices, wraps=True).read(x)
 
 
-@rule("index_put", "_index_put_impl", "_unsafe_index_put", last_resort=True)
+@rule("index_put", "_index_put_impl", "_unsafe_index_put", last_resort=True, takes_empty=True)
 def index_put(
     call: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool,
     unsafe: bool = False,
-) -> Value:  # fmt: skip
-    mask = indices[0] if len(indices) == 1 else None
-    if mask and mask.dtype == torch.bool and new.numel == 1 and not accumulate:
-        require(mask.shape == x.shape[: mask.rank])
-        mask = reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
+) -> Any:  # fmt: skip
+    if found := _only_mask(indices):
+        mask, before = found
+        if new.numel != 1 or accumulate:
+            return masks.assign(x, mask, new, accumulate, before)
+        require(mask.shape == x.shape[before : before + mask.rank])
+        mask = reshape(mask, mask.shape + (1,) * (x.rank - before - mask.rank))
         return elementwise(aten.masked_fill, x, mask, reshape(cast(new, x.dtype), ()))
+    given = [index for index in indices if index is not None]
+    if not all(index.numel for index in given):  # as for an image without objects
+        require(new.numel <= 1 and all(index.dtype == torch.int64 for index in given))
+        return x
+    require(new.numel)
     return Subscript(call, x.shape, indices, wraps=True).write(x, new, accumulate)
 
 
@@ -220,23 +238,45 @@ def scatter(call: Call, x: Value, dim: int, index: Value, new: Any) -> Value:
 
 @rule("torchvision::roi_align", last_resort=True)
 def roi_align(call: Call, x: Value, boxes: Value, *options: Any) -> Value:
-    op, shape = call.op, call.result.shape
+    """The batch is an inner axis, since it may be a thousand masks of one channel."""
+    op, batch = call.op, x.shape[0]
+
+    def kernel(box: Box, tile: Tensor, rois: Tensor) -> Tensor:
+        if len(tile) == batch:
+            return op(tile, rois, *options)
+        rois, inside = _boxes_in(rois, box[4])
+        pooled = op(tile, rois, *options)
+        return aten.index_put_(pooled.new_zeros(len(inside), *pooled.shape[1:]), [inside], pooled)
+
     return mapped(
-        lambda tile, rois: op(tile, rois, *options), shape, x.dtype, [x, boxes],
-        [(None, 1, None, None), (0, None)], entire=(2, 3), order=(1, 0), heavy=True, setup=x.nbytes,
+        kernel, call.result.shape, x.dtype, [x, boxes], [(4, 1, None, None), (0, None)],
+        inner=(batch,), entire=(2, 3), order=(1, 4, 0), boxed=True, setup=x.nbytes,
     )  # fmt: skip
 
 
-@rule("torchvision::_roi_align_backward", last_resort=True)
-def roi_align_backward(call: Call, grad: Value, boxes: Value, *options: Any) -> Value:
-    op = call.op
+def _boxes_in(rois: Tensor, samples: Interval) -> tuple[Tensor, Tensor]:
+    """The boxes on these samples, with the samples numbered from zero, and which those are."""
+    inside = (rois[:, 0] >= samples[0]) & (rois[:, 0] < samples[1])
+    rois = rois[inside]
+    rois[:, 0] -= samples[0]
+    return rois, inside
 
-    def kernel(tile: Tensor, rois: Tensor) -> Tensor:
-        return op(tile, rois, *options[:4], tile.shape[1], *options[5:])
+
+@rule("torchvision::_roi_align_backward", last_resort=True, takes_empty=True)
+def roi_align_backward(call: Call, grad: Value, boxes: Value, *options: Any) -> Value:
+    op, shape = call.op, call.result.shape
+    if not grad.numel:  # a level of a pyramid that got no box
+        return filled(shape, 0, grad.dtype, call.device)
+
+    def kernel(box: Box, tile: Tensor, rois: Tensor) -> Tensor:
+        if box[0] != (0, shape[0]):
+            rois, inside = _boxes_in(rois, box[0])
+            tile = tile[inside]
+        return op(tile, rois, *options[:3], *extent(box[:2]), *options[5:])
 
     return mapped(
-        kernel, call.result.shape, grad.dtype, [grad, boxes], [(4, 1, None, None), (4, None)],
-        inner=boxes.shape[:1], entire=(0, 2, 3), order=(1, 4), setup=grad.nbytes,
+        kernel, shape, grad.dtype, [grad, boxes], [(4, 1, None, None), (4, None)],
+        inner=boxes.shape[:1], entire=(2, 3), order=(1, 0, 4), boxed=True, setup=grad.nbytes,
     )  # fmt: skip
 
 
@@ -272,3 +312,13 @@ def grid_sampler_backward(call: Call, grad: Value, x: Value, grid: Value, *optio
 def cudnn_grid_sampler_backward(call: Call, x: Value, grid: Value, grad: Value) -> Any:
     """cuDNN serves only bilinear sampling with zero padding and aligned corners."""
     return grid_sampler_backward(call, grad, x, grid, 0, 0, True, [True, True])
+
+
+@rule("max_unpool2d", "max_unpool3d", last_resort=True)
+def max_unpool(call: Call, x: Value, indices: Value, size: Sequence[int], *options: Any) -> Value:
+    op, space = call.op, range(x.rank - len(size), x.rank)
+    indices = _checked(call, indices, prod(size), space[0], wraps=False)
+    return along(
+        lambda tile, places: op(tile, places, size, *options), space, call.result.shape, x.dtype,
+        x, indices, heavy=True,
+    )  # fmt: skip

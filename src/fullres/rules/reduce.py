@@ -130,6 +130,38 @@ def fold(call: Call, x: Value, dims: Any = None, keep: bool = False) -> Value:
     return finish(call, folded(call.name, x, axes_of(dims, x.rank), call.result.dtype))
 
 
+@rule("aminmax")
+def aminmax(call: Call, x: Value, *, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
+    low, high = (folded(name, x, axes_of(dim, x.rank), x.dtype) for name in ("amin", "amax"))
+    return finish(call, low), finish(call, high, 1)
+
+
+@rule("count_nonzero")
+def count_nonzero(call: Call, x: Value, dims: Any) -> Value:
+    hits = elementwise(lambda tile: tile != 0, x, dtype=torch.bool)
+    return finish(call, summed(hits, axes_of(dims, x.rank), torch.int64))
+
+
+@rule("nansum")
+def nansum(call: Call, x: Value, dims: Any, keep: bool, *, dtype: Any) -> Value:
+    require(x.dtype.is_floating_point)
+    numbers = elementwise(lambda tile: tile.masked_fill(tile.isnan(), 0), x)
+    return sum_or_mean(call, numbers, dims, dtype=dtype)
+
+
+@rule("prod")
+def product(call: Call, x: Value, dim: Any = None, keep: bool = False, *, dtype: Any) -> Value:
+    axes, accumulate = axes_of(dim, x.rank), wide(call.result.dtype)
+
+    def kernel(tile: Tensor) -> Tensor:
+        for axis in axes:
+            tile = tile.prod(axis, keepdim=True, dtype=accumulate)
+        return tile
+
+    factors = cast(x, dtype or x.dtype)
+    return finish(call, reduce(kernel, axes, accumulate, factors, merge=torch.mul))
+
+
 @rule("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
 def spread(call: Call, x: Value, dims: Any, *, correction: Any, keepdim: bool) -> Any:
     axes = axes_of(dims, x.rank)

@@ -17,6 +17,8 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 # Tiling these saves memory but no time, so they run whole when that is comfortable.
 LAST_RESORT: set[str] = set()
+# These get a value for a tensor without elements too. It has a shape, and must never be read.
+TAKING_EMPTY: set[Rule] = set()
 
 
 class Unsupported(Exception):
@@ -45,7 +47,7 @@ class Call:
         return self.results[0]
 
 
-def rule(*names: str, last_resort: bool = False) -> Callable[[R], R]:
+def rule(*names: str, last_resort: bool = False, takes_empty: bool = False) -> Callable[[R], R]:
     """Register `function(call, *arguments)` for ops, named as "sum" or as "max.dim".
 
     It gets every argument of the schema, with values in place of tensors, and returns a value for
@@ -53,6 +55,8 @@ def rule(*names: str, last_resort: bool = False) -> Callable[[R], R]:
     """
 
     def register(function: R) -> R:
+        if takes_empty:
+            TAKING_EMPTY.add(function)
         for name in names:
             qualified = name if "::" in name else f"aten::{name}"
             RULES[qualified] = function
