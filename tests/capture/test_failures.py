@@ -14,7 +14,6 @@ from harness import CLOSE, engine, finish_spilling, is_hollow, randn, tiled
 from torch import nn
 
 import fullres
-from fullres.capture import internals
 from fullres.schedule.stage import Stage
 
 
@@ -149,32 +148,6 @@ def test_budgets_do_not_nest_but_can_follow_each_other():
         with run, pytest.raises(fullres.FullresError, match="do not nest"):  # noqa: SIM117
             with fullres.budget("1GiB"):
                 pass
-
-
-def test_another_thread_can_export_a_hollow_tensor():
-    x, seen = randn(40, 40), []
-    with tiled():
-        y = x * 2
-        thread = threading.Thread(target=lambda: seen.append(y.tolist()))
-        thread.start()
-        thread.join()
-    assert seen == [(x * 2).tolist()]
-
-
-@pytest.mark.skipif(not internals.CAN_SWAP, reason="older PyTorch cannot refuse a raw read")
-def test_an_unseen_read_is_refused_and_says_what_to_do():
-    errors = []
-
-    def read(tensor):
-        with pytest.raises(RuntimeError, match="data_ptr") as caught:
-            tensor.sum()
-        errors.append(caught.value)
-
-    with tiled():
-        thread = threading.Thread(target=read, args=[randn(40, 40) * 2])
-        thread.start()
-        thread.join()
-    assert len(errors) == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

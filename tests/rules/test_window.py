@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from harness import any_layout, check, randn
 
+from fullres.rules.convolution import Spread
+
 TILES = [24, 200, 1500]  # the first is smaller than any kernel
 
 
@@ -65,3 +67,17 @@ def test_thin_float32_volumes_stay_close(device):
         lambda t, w: F.conv3d(t, w, padding=1), x, weight, ops="convolution", tile=400_000,
         device=device, rtol=1e-2, atol=1e-2 if device == "cpu" else 0.5,
     )  # fmt: skip
+
+
+@pytest.mark.parametrize("room", [None, 0])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_gradient_of_joined_inputs_is_computed_part_by_part(rank, room, device, monkeypatch):
+    parts, sliced = [], Spread.sliced
+    monkeypatch.setattr(Spread, "sliced", lambda *a: parts.append(sliced(*a)) or parts[-1])
+    convolve, space = getattr(F, f"conv{rank}d"), [(60,), (11, 9), (6, 5, 7)][rank - 1]
+    check(
+        lambda a, b, w: convolve(torch.cat([a.sin(), b.cos()], 1), w, stride=2, padding=1),
+        randn(2, 3, *space), randn(2, 5, *space), randn(4, 8, *[3] * rank),
+        ops="cat convolution_backward", tile=600, room=room, device=device,
+    )  # fmt: skip
+    assert rank == 1 or {part.shape[1] for part in parts if part} == {3, 5}

@@ -26,9 +26,9 @@ CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_") and hasattr(
     _C, "_clear_storage_data_ptr_access_error_msg"
 )
 _RAW_READ = (
-    "fullres holds this tensor's values outside memory, and code that a budget cannot see (a C++ "
-    "extension, or another thread) tried to read them. Call `tensor.data_ptr()` first, in the "
-    "budget's thread: that brings the tensor back for good."
+    "fullres holds this tensor's values outside memory, and code that a budget cannot see (C++, or "
+    "a thread that began before the budget) tried to read them. Call `tensor.data_ptr()` first: "
+    "that brings the tensor back for good."
 )
 _BLANK_READ = (
     "This tensor was made during fullres.estimate, which gives tensors a shape but no values. "
@@ -75,25 +75,45 @@ class Mode(TorchDispatchMode):
         """In this thread."""
         return _get_current_dispatch_mode() is self
 
-    def call_composite(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Run an op's definition in terms of others, and see those. `decompose` goes too far."""
+    @contextmanager
+    def pushed(self) -> Iterator[None]:
+        """Unlike `with self`, this leaves alone what PyTorch notes for all threads."""
         _C._push_on_torch_dispatch_stack(self)
         try:
-            return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            yield
         finally:
             _C._pop_torch_dispatch_stack(None)
+
+    def call_composite(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run an op's definition in terms of others, and see those. `decompose` goes too far."""
+        with self.pushed():
+            return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
     def call_traced(self, args: Any) -> Any:
         """`torch.jit.trace` records a convolution only once its kernel calls `_convolution`, which
         is out of the tracer's sight under any mode. So call that, in its sight."""
         cudnn = torch.backends.cudnn
         flags = cudnn.benchmark, cudnn.deterministic, cudnn.enabled, True
-        _C._push_on_torch_dispatch_stack(self)
-        try:
-            with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
-                return INNER_CONVOLUTION(*args, *flags)
-        finally:
-            _C._pop_torch_dispatch_stack(None)
+        with self.pushed(), _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
+            return INNER_CONVOLUTION(*args, *flags)
+
+
+@contextmanager
+def without_mode(mode: Mode | None) -> Iterator[None]:
+    """Take it off this thread's stack for a while, if it is the innermost."""
+    if mode is None or not mode.is_innermost():
+        yield
+        return
+    _C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def unseen() -> AbstractContextManager[None]:
+    """Ops pass no mode, while autograd and autocast work as usual."""
+    return _C._DisableTorchDispatch()
 
 
 def is_faking() -> bool:

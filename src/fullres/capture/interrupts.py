@@ -5,6 +5,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from .threads import has_joined
+
 # The public function spends microseconds on naming its result, and this one is called per op.
 _handler_of = getattr(signal, "_signal", signal).getsignal
 
@@ -26,12 +28,16 @@ class Interrupts:
             signal.signal(signal.SIGINT, self._previous)
 
     def hold(self) -> None:
+        if has_joined():  # the interrupt is meant for the main thread
+            return
         self.held += 1
         # A notebook's kernel puts Python's own handler back before each cell.
         if _handler_of(signal.SIGINT) is signal.default_int_handler:
             self.__enter__()
 
     def release(self) -> None:
+        if has_joined():
+            return
         self.held -= 1
         if self._pending and not self.held:
             self.deliver()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from types import BuiltinFunctionType
 from typing import Any
 
 _ABSENT = object()
@@ -21,14 +22,16 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None
     def undo() -> None:
         nonlocal around
         around = _ABSENT  # type: ignore[assignment]  # for those who have kept the wrapper
-        if vars(owner).get(name) is not wrapper:  # someone has wrapped it in turn
+        if vars(owner).get(name) is not installed:  # someone has wrapped it in turn
             return
         if before is _ABSENT:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
 
-    setattr(owner, name, wrapper)
+    # A built-in function does not become a method when a class keeps it.
+    installed = staticmethod(wrapper) if isinstance(original, BuiltinFunctionType) else wrapper
+    setattr(owner, name, installed)
     return undo
 
 

@@ -21,7 +21,7 @@ from ..store.backend import Backend
 from ..store.cuda import CudaBackend
 from ..store.folder import Folder
 from ..store.shortage import BudgetError, Shortage
-from . import internals, sizeless
+from . import internals, sizeless, threads
 from .binding import Binding
 from .census import live_tensors
 from .checkpoints import Checkpoints
@@ -29,6 +29,7 @@ from .compiling import running_eagerly
 from .complaint import budget_error
 from .engine import Engine
 from .escapes import guarding_escapes
+from .extensions import Extensions
 from .forking import Inheritance
 from .interrupts import Interrupts
 from .neighbours import ranks_here
@@ -77,6 +78,7 @@ class Session:
                 "Remove the inner `fullres.budget`, or run the script without `fullres run`."
             )
         with ExitStack() as exits:
+            exits.enter_context(threads.setting_aside())
             exits.callback(self._close)
             with internals.below_the_mode():
                 self._begin()
@@ -85,6 +87,8 @@ class Session:
             patches.enter_context(self._interrupts)
             patches.enter_context(guarding_escapes(self._escaping))
             patches.enter_context(self._checkpoints.streamed())
+            patches.enter_context(Extensions(self._idle_engine, self._working).guarded())
+            patches.enter_context(threads.joining(internals.Mode(_handle_joined), self._is_inside))
             patches.enter_context(running_eagerly())
             patches.enter_context(replicas_in_turn())
             exits.callback(self._bring_back)
@@ -215,6 +219,14 @@ class Session:
             with self._working("backward") as engine:
                 engine.finish_backward(number)
 
+    def _is_inside(self) -> bool:
+        """Of this thread. It must not wait: the engine may need a lock that the caller holds."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        inside = self._inside > 0
+        self._lock.release()
+        return inside
+
     def _idle_engine(self) -> Engine | None:
         """None if there is none, or if the call comes from the engine itself."""
         with self._lock:
@@ -274,6 +286,20 @@ class Session:
             self._cpu.gauge.stop()
             with internals.below_the_mode():
                 self._inheritance.take()
+
+
+def _handle_joined(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A thread may outlive the budget that it joined, and then serves whichever is active."""
+    session = Session.current
+    if session is None:
+        return op(*args, **kwargs)
+    engine = session.engine
+    if engine is not None and engine.device.type != "cpu":
+        call = Invocation(_info_of(op), args, kwargs).locate(engine.storages)
+        on_host = call.device.type == "cpu" and all(tensor.is_cpu for tensor in call.tensors)
+        if on_host and not call.slots:  # a loader must not wait for the GPU's work
+            return op(*args, **kwargs)
+    return session._handle(op, types, args, kwargs)
 
 
 def _check_limit(limit: int) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect
+from threading import get_ident
 from time import perf_counter
 from typing import ClassVar
 
@@ -39,6 +40,7 @@ class Watch:
         self.in_backward: bool | None = None
         self._in_backward = self._ends_step = False
         self._tracing = self.growth.is_tracing
+        self._trainer: int | None = None  # a loader's thread has no part in the phases of a step
         self._replayed = 0
         self._plain = 0  # the most since the last sample
         # Backward's work is done long after its ops are called. This holds, for each, the serial
@@ -50,6 +52,11 @@ class Watch:
         """Before a convolution, an op on a large tensor, and the first op of each phase."""
         alive, name = self.look(), call.info.name
         in_backward = internals.backward_pass() >= 0
+        if not in_backward:
+            if name in LAYERS and torch.is_grad_enabled():
+                self._trainer = get_ident()
+            elif self._trainer not in (None, get_ident()):
+                return
         if in_backward is not self.in_backward:
             if in_backward is not self._in_backward:
                 self._turn(in_backward)

@@ -7,12 +7,13 @@ Seen as a plain convolution, `x` is the dense side and `y` the strided side:
 from collections.abc import Sequence
 from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from ..geometry import Box, Interval, Shape, ceil_div, extent, volume, whole
-from .indexing import overlay, refit, reshape
+from .indexing import narrow, overlay, refit, reshape
 from .mapped import cast, elementwise, filled
 from .reduce import along_rows, finish, summed
 from .registry import Call, aten, require, rule
@@ -25,10 +26,18 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ONEDNN_THRESHOLD = 20480
 # From here on oneDNN gets a weight gradient faster from the standard layout, conversion included.
 _MANY_WEIGHTS = 1 << 20
+_MOST_SLICES = 8  # each one reads all of the other side again
 
 
 def _best_layout(tile: Tensor) -> Tensor:
     return tile.contiguous(memory_format=_FORMATS[tile.dim()])
+
+
+def _prepared(weight: Value) -> Value:
+    weight = elementwise(_best_layout, weight)
+    assert weight.recipe is not None
+    weight.recipe.constant = True
+    return weight
 
 
 class Convolution(Recipe):
@@ -146,6 +155,23 @@ class Spread(Convolution):
     def __init__(self, *problem: Any) -> None:
         super().__init__(*problem)
         self.sum_over(self.y_width)
+        self._options = problem[3:]
+        self._slices: WeakValueDictionary[Interval, Value] = WeakValueDictionary()
+
+    def sliced(self, value: Value, box: Box) -> Value | None:
+        """The gradients of joined inputs part ways, and a skip connection's is needed late."""
+        (lo, hi), shape = box[1], extent(box)
+        if self.groups > 1 or shape != (value.shape[0], hi - lo, *value.shape[2:]):
+            return None
+        if _MOST_SLICES * (hi - lo) < value.shape[1]:
+            return None
+        if (part := self._slices.get(box[1])) is None:
+            y, weight = value.inputs
+            weight = _prepared(narrow(weight, 1, lo, hi - lo))
+            recipe = Spread(shape, y.shape, weight, *self._options)
+            part = self._slices[box[1]] = Value(shape, value.dtype, recipe, [y, weight])
+            part.origin = weight.origin = value.origin
+        return part
 
     def _channels(self, box: Box) -> tuple[Interval, Interval, int]:
         return self.channels(box[1], box[-1] if self.inner else (0, self.y_width), on_y=False)
@@ -230,9 +256,7 @@ class Problem:
             x, y, weight = (*x, 1), (*y, 1), self._lifted(weight)
             options = [[*option, neutral] for option, neutral in zip(options, (1, 0, 1))]
         self.x, self.y, (self.stride, self.padding, self.dilation) = x, y, options
-        self.weight = elementwise(_best_layout, weight)
-        assert self.weight.recipe is not None
-        self.weight.recipe.constant = True
+        self.weight = _prepared(weight)
 
     def _lifted(self, value: Value) -> Value:
         return reshape(value, (*value.shape, 1)) if value.rank == 3 else value

@@ -41,6 +41,10 @@ def pick(value: Value, shape: Sequence[int], starts: Sequence[int], walks: Seque
     unmoved = all(n == 1 or walk == (a, 1) for a, (n, walk) in enumerate(zip(shape, walks)))
     if unmoved and tuple(shape) == value.shape:
         return value
+    if unmoved and len(shape) == value.rank and value.recipe:
+        box = tuple([(start, start + n) for start, n in zip(starts, shape)])
+        if part := value.recipe.sliced(value, box):
+            return part
     return Value(shape, value.dtype, Picked(starts, walks), [value])
 
 

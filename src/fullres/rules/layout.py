@@ -55,6 +55,7 @@ def edge_pad(call: Call, x: Value, pad: Sequence[int]) -> Value:
 
 @rule(*[f"{name}_backward" for name in _EDGE_PADS])
 def edge_pad_backward(call: Call, grad: Value, x: Value, pad: Sequence[int]) -> Value:
+    require(grad.dtype.is_floating_point)
     return tapped(grad, [t.transposed() for t in _edge_taps(call.name, x.shape, pad)], call.device)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from .value import Recipe, Value, wide
 
 # Applies the op along the axes where the tile's extent differs from the given one.
 Stock = Callable[[Tensor, Sequence[int], Sequence[bool]], Tensor]
+_SHORT_ROW = 4  # below this, a row's indices and weights would outweigh its data
 
 
 class Taps:
@@ -50,23 +52,38 @@ class Taps:
         span = slice(self.first[outputs[0]], self.first[outputs[1]])
         rows, columns = self.rows[span] - outputs[0], self.columns[span] - held[0]
         inside = (columns >= 0) & (columns < tile.shape[axis])
-        # Index in memory order, so that whole rows move at once and the layout is kept.
+        # Work in memory order, so that whole rows move at once and the layout is kept.
         last = tile.dim() in (4, 5) and tile.stride(1) == 1
         order = channels_last(tile.dim()) if last else tuple(range(tile.dim()))
         back, axis = [order.index(a) for a in range(tile.dim())], order.index(axis)
-        terms = tile.permute(order).index_select(axis, _indices(columns[inside], tile))
+        tile = tile.permute(order)
         if self.selects and inside.all():
-            return terms.permute(back)
-        weights = torch.from_numpy(self.weights[span][inside]).to(tile.dtype)
-        weights = weights.to(tile.device, non_blocking=True)
-        terms *= weights.view(-1, *[1] * (tile.dim() - 1 - axis))
-        shape = [*terms.shape[:axis], outputs[1] - outputs[0], *terms.shape[axis + 1 :]]
-        result = terms.new_zeros(shape).index_add_(axis, _indices(rows[inside], tile), terms)
-        return result.permute(back)
+            return tile.index_select(axis, _beside(tile, columns)).permute(back)
+        starts = np.searchsorted(rows[inside], np.arange(outputs[1] - outputs[0]))
+        terms = starts, columns[inside], self.weights[span][inside]
+        if prod(tile.shape[axis + 1 :]) >= _SHORT_ROW:
+            return _sums(tile, axis, *terms).permute(back)
+        return _sums(tile.movedim(axis, 0), 0, *terms).movedim(0, axis).contiguous().permute(back)
 
 
-def _indices(numbers: NDArray[np.int64], tile: Tensor) -> Tensor:
-    return torch.from_numpy(numbers).to(tile.device, non_blocking=True)
+def _sums(
+    tile: Tensor, axis: int, starts: NDArray[Any], columns: NDArray[Any], weights: NDArray[Any]
+) -> Tensor:
+    """Embedding bags are weighted sums of a matrix's rows, made in one pass."""
+    lead, length = tile.shape[:axis], tile.shape[axis]
+    planes = np.arange(prod(lead))[:, None]
+    sums = torch.nn.functional.embedding_bag(
+        _beside(tile, planes * length + columns),
+        tile.contiguous().view(len(planes) * length, -1),
+        _beside(tile, planes * len(columns) + starts),
+        mode="sum",
+        per_sample_weights=_beside(tile, weights).to(tile.dtype).repeat(len(planes)),
+    )
+    return sums.view(*lead, len(starts), *tile.shape[axis + 1 :])
+
+
+def _beside(tile: Tensor, numbers: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(numbers.ravel()).to(tile.device, non_blocking=True)
 
 
 class Tapped(Recipe):
@@ -78,7 +95,8 @@ class Tapped(Recipe):
         shrinking = prod(t.inputs / t.outputs for t in taps)
         self.heavy = shrinking > 1
         self.order = channels_last(x.rank)
-        if shrinking > 256 and wide(x.dtype) == x.dtype:  # one output may need more than a tile
+        sums = not all(t.selects for t in taps) and wide(x.dtype) == x.dtype
+        if shrinking > 256 and sums:  # one output may need more than a tile
             self.inner = tuple(t.inputs for t in taps)
             inner = range(x.rank, x.rank + len(taps))
             self.order = (*range(self.lead)[:1], *inner, *range(1, x.rank))
@@ -109,12 +127,12 @@ class Tapped(Recipe):
         ]
         if not all(taps.selects for taps in self.taps):
             tile = tile.to(wide(self.dtype))
-        # Taps cost more than the stock kernel, so they work on the smaller side.
+        # Taps work on the smaller side, most of all those of the last axis, which cost most.
         if self.stock and any(entire) and self.heavy:
             tile = self._by_stock(self.stock, tile, entire)
-        for i, taps in enumerate(self.taps):
+        for i in range(len(self.taps))[:: 1 if self.heavy else -1]:
             if not entire[i]:
-                tile = taps.apply(tile, self.lead + i, spans[i], held[i])
+                tile = self.taps[i].apply(tile, self.lead + i, spans[i], held[i])
         if self.stock and any(entire) and not self.heavy:
             tile = self._by_stock(self.stock, tile, entire)
         return tile.to(self.dtype)

@@ -43,6 +43,10 @@ class Recipe:
         """
         raise NotImplementedError
 
+    def sliced(self, value: "Value", box: Box) -> "Value | None":
+        """That box of `value` as a value of its own, if it is cheaper alone than cut from all."""
+        return None
+
     def merge(self, total: Tensor, part: Tensor) -> None:
         """Add a partial result to `total`, in place."""
         total.add_(part)

@@ -1,0 +1,78 @@
+"""Functions of C++ extensions read tensors through raw pointers, so they get real ones."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from importlib.machinery import ExtensionFileLoader
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+from . import internals
+from .engine import Engine
+from .ops import tensors_in
+from .patching import wrapped
+
+# pybind11 puts each function's signature in its docstring.
+_TAKES_TENSORS = re.compile(r"\b(torch\.|at::)Tensor\b")
+
+
+class Extensions:
+    def __init__(
+        self,
+        idle_engine: Callable[[], Engine | None],
+        working: Callable[[str], AbstractContextManager[Engine]],
+    ) -> None:
+        self._idle_engine, self._working = idle_engine, working
+        self._patches = ExitStack()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        with self._patches, wrapped(ExtensionFileLoader, "exec_module", self._load):
+            for module in list(sys.modules.values()):
+                # Not a subclass, which may import something when it is asked for an attribute.
+                plain = type(module) is ModuleType
+                if plain and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
+                    self._guard(module)
+            yield
+
+    def _load(self, load: Any, loader: ExtensionFileLoader, module: ModuleType) -> None:
+        load(loader, module)
+        if isinstance(module, ModuleType):
+            self._guard(module)
+
+    def _guard(self, module: ModuleType) -> None:
+        if module.__name__.partition(".")[0] in ("torch", "functorch"):
+            return
+        for name, member in list(vars(module).items()):
+            if type(member) is ModuleType and member.__name__ == f"{module.__name__}.{name}":
+                self._guard(member)
+            elif type(member) is BuiltinFunctionType and _TAKES_TENSORS.search(
+                member.__doc__ or ""
+            ):
+                self._patches.enter_context(wrapped(module, name, self._call))
+
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Like an op without a rule that may write to any argument."""
+        if self._idle_engine() is None:
+            return function(*args, **kwargs)
+        tensors = tensors_in((*args, *kwargs.values()))
+        with ExitStack() as during:
+            with self._working(function.__name__) as engine:
+                storages = engine.storages
+                for tensor in tensors:
+                    storages.notice(tensor, activation=False)
+                slots = list({slot: None for t in tensors if (slot := storages.find(t))})
+                during.enter_context(storages.locked(slots))
+                engine.refiller.expose([slot for slot in slots if slot.value is not None])
+                for slot in slots:
+                    storages.recall_loans(slot)
+                if guess := sum(slot.nbytes for slot in slots):  # of its results
+                    engine.pool.make_room(min(guess, engine.comfortable * 4))
+            with internals.unseen():  # or the tensors that it allocates might be hollow
+                returned = function(*args, **kwargs)
+        with self._working(function.__name__):
+            for tensor in tensors_in((returned,)):
+                storages.notice(tensor, activation=True)
+        return returned
