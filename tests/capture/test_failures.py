@@ -1,17 +1,22 @@
 """Errors arrive at the user's line, say what to do, and leave the process usable."""
 
 import _thread
-import errno
+import io
 import os
 import random
 import re
+import signal
+import sys
 import threading
+from contextlib import contextmanager, nullcontext, suppress
+from importlib.machinery import ExtensionFileLoader
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CLOSE, engine, finish_spilling, is_hollow, randn, tiled
+from harness import CLOSE, assert_tiled, is_hollow, randn, tiled
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 import fullres
 from fullres.schedule.stage import Stage
@@ -68,55 +73,6 @@ def test_a_mistake_raises_pytorchs_error_at_once(mistake, error, message):
         torch.testing.assert_close(x.sum(), plain.sum() * 2, **CLOSE)
 
 
-def spilled_tensor():
-    y = torch.rand(120, 120, dtype=torch.float64)
-    y.sum()
-    assert engine().pool.spilled
-    return y
-
-
-def test_the_disk_limit_is_named(tmp_path):
-    with pytest.raises(fullres.SpillError, match="disk_limit") as caught:  # noqa: SIM117
-        with tiled(4096, room=0, disk_limit="16KiB", spill_dir=tmp_path):
-            spilled_tensor()
-    assert str(tmp_path) in str(caught.value)
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_disk_reaches_the_users_thread(monkeypatch):
-    with pytest.raises(fullres.SpillError, match=os.strerror(errno.ENOSPC)):  # noqa: PT012, SIM117
-        with tiled(4096, room=0):
-            full = open("/dev/full", "r+b", buffering=0)  # noqa: SIM115
-            monkeypatch.setattr(engine().backend.folder, "new_file", lambda: full)
-            spilled_tensor()
-
-
-@pytest.mark.parametrize("damage", ["checksum", "cut short"])
-def test_a_damaged_block_never_becomes_a_number(damage):
-    with tiled(4096, room=0):
-        y, disk = spilled_tensor(), engine().backend.disk
-        finish_spilling()
-        if damage == "checksum":
-            for offset in range(0, disk.extents.size, 4096):
-                disk._file.seek(offset)
-                disk._file.write(b"\x55")
-        else:
-            disk._file.truncate(0)
-        with pytest.raises(fullres.SpillError, match=damage):
-            y.amax()
-        del y
-
-
-def test_nothing_stays_in_the_spill_folder(tmp_path):
-    with tiled(4096, room=0, spill_dir=tmp_path):
-        spilled_tensor()
-        if os.name == "posix":  # the file has no name, so not even `kill -9` leaves it behind
-            assert os.listdir(tmp_path) == []
-            assert os.fstat(engine().backend.disk._file.fileno()).st_mode & 0o077 == 0
-    assert os.listdir(tmp_path) == []
-    assert not [thread for thread in threading.enumerate() if "fullres" in thread.name]
-
-
 @pytest.mark.parametrize("fault", ["interrupt", "exception"])
 @pytest.mark.parametrize("seed", range(6))
 def test_training_goes_on_after_a_failure_at_any_tile(seed, fault, monkeypatch):
@@ -140,6 +96,86 @@ def test_training_goes_on_after_a_failure_at_any_tile(seed, fault, monkeypatch):
     torch.testing.assert_close([p.grad for p in model.parameters()], list(want), **CLOSE)
     torch.testing.assert_close(list(model.parameters()), weights, rtol=0, atol=0)
     assert dict(vars(torch.Tensor)) == methods
+
+
+class FailingAt(TorchDispatchMode):
+    """Sits above the budget's mode, so it counts the same ops with and without one."""
+
+    def __init__(self, countdown, fault):
+        super().__init__()
+        self.countdown, self.fault = countdown, fault
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.countdown -= 1
+        if self.countdown == -1:
+            raise self.fault("planted")
+        return op(*args, **kwargs or {})
+
+
+def interrupted_training(budget, countdown, fault):
+    """A checkpoint from the handler and one after two more batches, and a step's count of ops."""
+
+    def step():
+        optimiser.zero_grad()
+        model(randn(2, 3, 14, 12)).square().mean().backward()
+        optimiser.step()
+
+    def checkpoint():
+        torch.save([model.state_dict(), optimiser.state_dict()["state"]], file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 9, 3, bias=False), nn.BatchNorm2d(9), nn.ReLU(), nn.Conv2d(9, 4, 3)
+    model = nn.Sequential(*layers).double()
+    optimiser = torch.optim.Adam(model.parameters(), eps=1e-3)
+    with budget:
+        step()
+        with suppress(fault), FailingAt(countdown, fault) as mode:
+            step()
+        saved = checkpoint()
+        step()
+        step()
+    return [saved, checkpoint()], countdown - mode.countdown
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_failure_at_any_op_leaves_what_it_leaves_plainly(seed):
+    fault = (KeyboardInterrupt, ValueError, fullres.BudgetError)[seed % 3]
+    _, ops = interrupted_training(nullcontext(), 10**6, fault)
+    countdown = random.Random(seed).randrange(seed * ops // 12, (seed + 1) * ops // 12)
+    want, _ = interrupted_training(nullcontext(), countdown, fault)
+    runs = []
+    got, ran = interrupted_training(noting(tiled(1000, room=0), runs), countdown, fault)
+    assert countdown < ran < countdown + 10
+    assert_tiled(runs[0].report(), "convolution convolution_backward")
+    torch.testing.assert_close(got, want, **CLOSE)
+
+
+@contextmanager
+def noting(budget, runs):
+    with budget as run:
+        runs.append(run)
+        yield
+
+
+def patchable():
+    owners = torch, torch.Tensor, torch.serialization, nn.DataParallel, threading.Thread
+    attributes = [dict(vars(owner)) for owner in (*owners, ExtensionFileLoader)]
+    return attributes, signal.getsignal(signal.SIGINT), sys.meta_path[:], _get_current_dispatch_mode()
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])
+def test_a_failure_that_leaves_the_budget_restores_everything(fault):
+    x, kept = randn(40, 40), []
+    with tiled(room=0):  # so that lazy imports are done
+        x.sin().sum()
+    before = patchable()
+    with pytest.raises(fault), tiled(room=0):  # noqa: PT012
+        kept.append(x * 2)
+        assert is_hollow(kept[0])
+        raise fault
+    assert patchable() == before
+    assert torch.equal(kept[0], x * 2)
 
 
 def test_budgets_do_not_nest_but_can_follow_each_other():

@@ -102,7 +102,7 @@ def test_lines_are_ranked_by_what_they_hold():
     found = fullres.estimate(step)
     (line,) = [line for line in found.lines if line.code.startswith("large = ")]
     assert line.where.endswith(f"test_estimate.py:{step.__code__.co_firstlineno + 2}")
-    assert line.held_bytes == 256 * MIB  # the ones, which the weight's gradient needs
+    assert line.held_bytes == 512 * MIB  # the ones and their product
     assert line.code in str(found)
     assert "No optimiser stepped" in found.notes[0]
     assert json.loads(json.dumps(found.to_json())) == found.to_json()

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -44,7 +43,7 @@ def test_a_slightly_wrong_rule_is_noticed(monkeypatch):
 
     total = reduce.total
     monkeypatch.setattr(reduce, "total", lambda *args: total(*args) * (1 + 1e-6))
-    result = exactness.measure(replace(CATALOGUE["all-pairs.complete_box_iou"], tiny=32))
+    result = exactness.measure(CATALOGUE["monai.UNet"])
     assert not exactness.is_exact(result)
 
 

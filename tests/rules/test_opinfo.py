@@ -22,7 +22,17 @@ torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = 
 ALL_SAMPLES = bool(os.environ.get("FULLRES_ALL_SAMPLES"))
 SAMPLES = 10_000 if ALL_SAMPLES else 3
 # Rules that hand some of the samples to the stock kernel, on whole tensors.
-KNOWN_GAPS = {}
+KNOWN_GAPS = {
+    "_to_copy copy new_empty_strided sum": "complex types, and views of them",
+    "bernoulli normal randint_like randn_like uniform": "too few elements to draw in chunks",
+    "linalg_vector_norm": "order zero",
+    "masked_scatter": "a mask larger than its input",
+    "native_group_norm native_group_norm_backward": "no spatial axis",
+    "reflection_pad2d reflection_pad2d_backward": "a negative pad",
+    "replication_pad2d replication_pad2d_backward": "a negative pad",
+    "scatter scatter_add": "an index that covers only part of the other axes",
+    "sort": "a single line",
+}
 # Rules that no sample reaches on a CPU.
 NOT_SAMPLED = {}
 NOT_COMPARABLE = {
@@ -112,7 +122,7 @@ def test_samples(op, declined):
             got, want, rtol=1e-6, atol=1e-8, equal_nan=True,
             msg=lambda text, sample=sample: f"{text}\n{sample.summary()}",
         )  # fmt: skip
-    assert declined <= KNOWN_GAPS.keys(), declined
+    assert declined <= set(" ".join(KNOWN_GAPS).split()), declined
 
 
 @pytest.mark.skipif(not ALL_SAMPLES, reason="needs FULLRES_ALL_SAMPLES=1")

@@ -172,5 +172,5 @@ def make_late(host):
             piece.fill_(POISON)
         give(runs)
 
-    host.extents.give, host.disk._thread = poisoning, LateThread()
+    host.extents.give, host.disk._worker._thread = poisoning, LateThread()
     return host

@@ -13,6 +13,7 @@ from trainers.comparing import HERE, free_port, python, segmenter
 import fullres
 
 RUN = ["-m", "fullres", "run", "--budget", "64MiB", "--tile", "512KiB", "--spill-dir", "spill"]
+RUN += ["--report", "run.json"]
 PROGRAM = HERE / "ddp_program.py"
 
 
@@ -38,15 +39,15 @@ def trained_in_one_process():
 
 
 def assert_each_rank_had_a_budget(log):
-    reports = re.findall(r"fullres(.*): peak .* of a 64 MiB budget on cpu.*\n(.*)", log)
-    assert sorted(whose for whose, _ in reports) == [", rank 0", ", rank 1"], log
-    assert all(re.match(r"  spilled +[1-9]", line) for _, line in reports), log
+    reports = re.findall(r"fullres(.*): peak .* of a 64 MiB budget on cpu", log)
+    assert sorted(reports) == [", rank 0", ", rank 1"], log
+    assert re.search(r"\n  spilled +[1-9]", log), log  # the rank with the larger share
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param(lambda: [*RUN, PROGRAM, "spawn"], id="spawn"),
+        pytest.param(lambda: [*RUN, PROGRAM, "spawn"], id="spawn", marks=pytest.mark.heavy),
         pytest.param(
             lambda: [*RUN, PROGRAM, "fork"],
             id="fork",
@@ -61,6 +62,7 @@ def assert_each_rank_had_a_budget(log):
 def test_ddp_with_synchronised_norms_equals_one_plain_process(command, tmp_path):
     assert_each_rank_had_a_budget(python(*command(), cwd=tmp_path).stderr)
     for rank in range(2):
+        assert fullres.Report.load(tmp_path / f"run.rank{rank}.json").ops_tiled
         got = torch.load(tmp_path / f"rank{rank}.pt")
         torch.testing.assert_close(got, trained_in_one_process(), **CLOSE)
 

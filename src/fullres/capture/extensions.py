@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache
 from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -43,15 +43,8 @@ class Extensions:
             self._guard(module)
 
     def _guard(self, module: ModuleType) -> None:
-        if module.__name__.partition(".")[0] in ("torch", "functorch"):
-            return
-        for name, member in list(vars(module).items()):
-            if type(member) is ModuleType and member.__name__ == f"{module.__name__}.{name}":
-                self._guard(member)
-            elif type(member) is BuiltinFunctionType and _TAKES_TENSORS.search(
-                member.__doc__ or ""
-            ):
-                self._patches.enter_context(wrapped(module, name, self._call))
+        for owner, name in _entry_points(module):
+            self._patches.enter_context(wrapped(owner, name, self._call))
 
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Like an op without a rule that may write to any argument."""
@@ -76,3 +69,16 @@ class Extensions:
             for tensor in tensors_in((returned,)):
                 storages.notice(tensor, activation=True)
         return returned
+
+
+@cache
+def _entry_points(module: ModuleType) -> list[tuple[ModuleType, str]]:
+    if module.__name__.partition(".")[0] in ("torch", "functorch"):
+        return []
+    found = []
+    for name, member in list(vars(module).items()):
+        if type(member) is ModuleType and member.__name__ == f"{module.__name__}.{name}":
+            found += _entry_points(member)
+        elif type(member) is BuiltinFunctionType and _TAKES_TENSORS.search(member.__doc__ or ""):
+            found.append((module, name))
+    return found

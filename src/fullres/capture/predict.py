@@ -142,9 +142,7 @@ def _layouts(returned: Any) -> tuple[Any, ...]:
 def _by_meta(
     info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], exact: bool
 ) -> tuple[Any, ...]:
-    kwargs = {
-        name: item for name, item in kwargs.items() if name not in ("generator", "pin_memory")
-    }
+    kwargs = kwargs | {name: None for name in ("generator", "pin_memory") if name in kwargs}
 
     def call(device: str | None) -> tuple[Any, ...]:
         def twin(t: Tensor) -> Tensor:

@@ -1,20 +1,42 @@
-"""`nn.DataParallel` inside a budget: its shares of a batch run in turn, on its first device.
+"""PyTorch's two wrappers for data parallelism, inside a budget."""
 
-Its own replicas run in threads that pass no mode, and on devices that the budget does not cover.
-"""
-
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
-from torch import nn
+from torch import Tensor, nn
 from torch.func import functional_call
 
 from .notice import Notice
 from .patching import wrapped
 
 
+@contextmanager
+def real_gradients_for_ddp() -> Iterator[None]:
+    """DDP's reducer looks at the address of each gradient as soon as it has been accumulated."""
+    known: WeakSet[nn.Module] = WeakSet()
+
+    def hooking(forward: Any, parallel: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if parallel not in known:
+            known.add(parallel)
+            for weight in parallel.parameters():
+                if weight.requires_grad:
+                    hooks.callback(weight.register_post_accumulate_grad_hook(_export).remove)
+        return forward(parallel, *args, **kwargs)
+
+    with ExitStack() as hooks, wrapped(nn.parallel.DistributedDataParallel, "forward", hooking):
+        yield
+
+
+def _export(weight: Tensor) -> None:
+    if weight.grad is not None and not weight.grad.is_sparse:
+        weight.grad.data_ptr()
+
+
 def replicas_in_turn() -> AbstractContextManager[None]:
+    """`nn.DataParallel` would run its replicas on devices that the budget does not cover."""
     notice = Notice(
         "a budget serves one device, so DataParallel runs its shares of each batch one after the "
         "other on its first device, and the others stay idle. Norm statistics are per share, as "

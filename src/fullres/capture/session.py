@@ -35,7 +35,7 @@ from .interrupts import Interrupts
 from .neighbours import ranks_here
 from .ops import Invocation, OpInfo
 from .printing import corners
-from .replicas import replicas_in_turn
+from .replicas import real_gradients_for_ddp, replicas_in_turn
 
 _info_of = cache(OpInfo)
 _CONVOLUTION = torch.ops.aten.convolution.default
@@ -91,6 +91,7 @@ class Session:
             patches.enter_context(threads.joining(internals.Mode(_handle_joined), self._is_inside))
             patches.enter_context(running_eagerly())
             patches.enter_context(replicas_in_turn())
+            patches.enter_context(real_gradients_for_ddp())
             exits.callback(self._bring_back)
             self._mode.__enter__()
             exits.callback(self._leave_mode)

@@ -130,7 +130,11 @@ def _is_no_trainer() -> bool:
 
 
 def _end(run: Any, exits: ExitStack, stderr: TextIO | None) -> None:
+    from .report import ending
+
     exits.close()
+    report = ending.final_report(run, sys.argv[0] if sys.argv else "", None)
+    lines = [signed(report), *ending.deliver(report, _Process.rank, is_child=True), ""]
     with suppress(AttributeError, OSError, ValueError):
-        stderr.write(signed(run.report()) + "\n")  # type: ignore[union-attr]  # in one piece
+        stderr.write("\n".join(lines))  # type: ignore[union-attr]  # in one piece
         stderr.flush()  # type: ignore[union-attr]

@@ -17,7 +17,7 @@ class Backend:
 
     def __init__(self, device: torch.device, folder: Folder, gauge: Gauge) -> None:
         self.device, self.folder, self.gauge = device, folder, gauge
-        self.disk = Disk(folder)
+        self.disk = Disk(folder, shares_cores=device.type == "cpu")
         self.below: Tier = self.disk
 
     @classmethod

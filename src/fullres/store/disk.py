@@ -1,10 +1,10 @@
-"""The last tier: one file of checksummed blocks, written and read by a background thread."""
+"""The last tier: one file of checksummed blocks."""
 
 import ctypes
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from io import FileIO
 
 import xxhash
@@ -16,6 +16,7 @@ from ..sizes import format_size
 from .extents import Extents
 from .folder import Folder
 from .tiles import address_of
+from .worker import Job, Worker
 
 _REMEMBERED = 512e6  # bytes
 _WAY_OUT = "Free some space, name another spill_dir (--spill-dir), or raise the budget."
@@ -27,27 +28,16 @@ class Record:
     checksum: int | None = None
 
 
-class Job:
-    def __init__(self, future: Future[None]) -> None:
-        self._future = future
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def wait(self) -> None:
-        self._future.result()
-
-
 class Disk:
-    """Jobs run in order on one thread, so a freed range can be handed out again at once."""
+    """Jobs run in order, so a freed range can be handed out again at once."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, shares_cores: bool = False) -> None:
         self.folder = folder
         self.extents = Extents()
         self.written = 0
         self._timed_bytes, self._timed_seconds = 64e6, 64e6 / 1.5e9  # a guess, until measured
         self._file: FileIO | None = None
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fullres-spill")
+        self._worker = Worker(shares_cores)
 
     @property
     def bytes_per_second(self) -> float:
@@ -60,30 +50,19 @@ class Disk:
             self._grow(missing)
         record = Record(self.extents.take(nbytes))
         self.written += nbytes
-        return record, self._start(self._write, record, pieces)
+        return record, self._worker.start(partial(self._write, record, pieces), nbytes)
 
     def read(self, ticket: Record, *pieces: Tensor) -> Job:
-        return self._start(self._read, ticket, pieces)
+        nbytes = sum(piece.numel() for piece in pieces)
+        return self._worker.start(partial(self._read, ticket, pieces), nbytes)
 
     def free(self, ticket: Record) -> None:
         self.extents.give(ticket.runs)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._worker.close()
         if self._file is not None:
             self._file.close()
-
-    def _start(self, work: Callable[..., None], *arguments: object) -> Job:
-        try:
-            return Job(self._thread.submit(work, *arguments))
-        except RuntimeError:  # Python drains and ends the thread before it runs exit handlers
-            future: Future[None] = Future()
-        try:
-            work(*arguments)
-            future.set_result(None)
-        except SpillError as error:
-            future.set_exception(error)
-        return Job(future)
 
     def _grow(self, nbytes: int) -> None:
         if self.extents.size + nbytes > self.folder.limit:

@@ -22,8 +22,9 @@ from torch import Tensor
 from ..errors import SpillError
 from ..geometry import Interval
 from ..sizes import MIB, format_size
-from .disk import Disk, Job, Record
+from .disk import Disk, Record
 from .extents import Extents
+from .worker import Job
 
 SLAB = 64 * MIB  # a power of two, to which PyTorch's pinned allocator would round it anyway
 SMALLEST_SLAB = 2 * MIB  # a block takes one copy for each slab that it touches

@@ -321,6 +321,9 @@ class Pool:
                 self._leaving_bytes -= block.nbytes
                 self._forget_copy(block)
                 self.rank(block)
+                with suppress(SpillError):  # the other writes under way must not tell it again
+                    while self._leaving:
+                        self._land(next(iter(self._leaving)))
             else:
                 self._drop(block)
             raise

@@ -10,7 +10,7 @@ from harness import engine, finish_spilling, tiled
 import fullres
 from fullres.capture.timeline import MOST_POINTS, Point, Timeline
 from fullres.sizes import MIB
-from fullres.store.disk import Job
+from fullres.store.worker import Job
 
 
 def step(x, weight):

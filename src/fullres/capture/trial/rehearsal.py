@@ -119,7 +119,7 @@ class Rehearsal:
         with internals.below_the_mode():
             call = self._without_known_masks(call)
             prediction = predict(call, exact=True)
-            if prediction.results is not None:
+            if prediction.results or (prediction.results == () and not call.info.returns_tensors):
                 return prediction.results
             if prediction.error is not None:
                 self._refused = True

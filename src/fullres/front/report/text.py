@@ -18,7 +18,7 @@ def summary(report: "Report") -> str:
     ]
     if report.ops_tiled or report.spilled_bytes:
         lines += _work(report)
-    elif report.failure:
+    elif report.failure or report.peak_bytes > report.budget_bytes:
         lines.append("  nothing was tiled or spilled")
     else:
         lines.append("  everything fitted: nothing was tiled or spilled")

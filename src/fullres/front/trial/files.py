@@ -115,7 +115,8 @@ class Shield:
 
     def _os_open(self, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
         if kwargs.get("dir_fd") is None:
-            path = self._route(path, bool(flags & _WRITING), not flags & os.O_TRUNC)
+            afresh = flags & os.O_TRUNC and flags & os.O_CREAT
+            path = self._route(path, bool(flags & _WRITING), not afresh)
         return _os_open(path, flags, *args, **kwargs)
 
     def _saving(self, save: Callable[..., Any], keyword: str) -> Callable[..., Any]:
