@@ -43,7 +43,17 @@ def library(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("is built with Linux's C compiler")
     path = tmp_path_factory.mktemp("extension") / "raw.so"
-    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path, "-I", sysconfig.get_path("include")]
+    command = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-xc",
+        "-",
+        "-o",
+        path,
+        "-I",
+        sysconfig.get_path("include"),
+    ]
     subprocess.run(command, input=IN_C, text=True, check=True)
     return path
 

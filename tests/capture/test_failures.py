@@ -161,7 +161,12 @@ def noting(budget, runs):
 def patchable():
     owners = torch, torch.Tensor, torch.serialization, nn.DataParallel, threading.Thread
     attributes = [dict(vars(owner)) for owner in (*owners, ExtensionFileLoader)]
-    return attributes, signal.getsignal(signal.SIGINT), sys.meta_path[:], _get_current_dispatch_mode()
+    return (
+        attributes,
+        signal.getsignal(signal.SIGINT),
+        sys.meta_path[:],
+        _get_current_dispatch_mode(),
+    )
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])

@@ -67,6 +67,15 @@ class Program:
             lambda: x.index_select(axis, torch.randint(x.shape[axis], (3,))),
             lambda: F.dropout(x, 0.3) + torch.rand_like(x),
             lambda: torch.linalg.cross(*[x[..., :1].expand(-1, -1, -1, 3).cos()] * 2) + x[..., :1],
+            lambda: F.group_norm(x, 1, self.leaf(c), self.leaf(c), 0.1) if c * h * w > 1 else x,
+            lambda: F.interpolate(x, scale_factor=rng.choice([1.5, 2])),
+            lambda: F.scaled_dot_product_attention(x, x.flip(2), x * 2),
+            lambda: x.gather(axis, torch.randint(x.shape[axis], x.shape)),
+            lambda: x.roll(rng.randint(1, 3), axis).cumsum(axis) / 3,
+            lambda: x.logsumexp(axis, keepdim=True) + x.var(axis, correction=0, keepdim=True),
+            lambda: x.masked_fill(torch.rand(x.shape) < 0.3, 0.5),
+            lambda: x + x[torch.rand(x.shape) < 0.3].sum() / 9,
+            lambda: (x + randn(*x.shape)).sort(axis).values,
             x.clone,
         ]
         return rng.choice(choices)()
@@ -92,6 +101,7 @@ class Program:
             lambda: x.add_(self.peer(x).sin()),
             lambda: x.copy_(self.peer(x).cos()),
             lambda: x[..., ::2].fill_(0.25),
+            lambda: x.index_put_([torch.rand(x.shape) < 0.3], x.new_tensor(0.75)),
             x.tanh_,
         ]
         self.rng.choice(choices)()
@@ -119,7 +129,8 @@ REFUSALS = ("inplace", "in-place", "more than one element of the written-to tens
 
 def compare(seed):
     want, rng = Program(seed).run(), random.Random(-seed)
-    with tiled(rng.choice([100, 300, 1000]), room=rng.choice([None, 0, 2000, 20_000])) as run:
+    (tile,) = rng.choices([100, 300, 700, 1500], [1, 3, 8, 8])  # small ones take longer
+    with tiled(tile, room=rng.choice([None, 0, 2000, 20_000])) as run:
         got = Program(seed).run()
     torch.testing.assert_close(
         got, want, rtol=1e-7, atol=1e-8, msg=lambda text: f"program {seed}: {text}"

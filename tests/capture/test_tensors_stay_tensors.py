@@ -81,6 +81,16 @@ def test_gradients_flow_through_writes_to_views(room, device):
     check(function, randn(*SHAPE), ops="mul copy", room=room, device=device)
 
 
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
+def test_a_masked_write_to_an_expanded_tensor():
+    def work(x):
+        y = x.detach() * 2
+        y[:1].expand_as(y).masked_fill_(x > 0, 0.5)
+        return y
+
+    check(work, randn(2, 30, 30), ops="mul")
+
+
 def test_a_stale_saved_tensor_is_still_refused():
     x = randn(*SHAPE).requires_grad_()
     with tiled():

@@ -61,6 +61,8 @@ def build(
         # Nothing to compute, as for an image without objects, so no reason to refill the inputs.
         require(len(layouts) == 1 and not info.written and not info.is_random)
         return Built([(None, layouts[0])], [], [], True)
+    if info.in_place:  # each kernel has its own way with an expanded target
+        require(all(stride or n == 1 for n, stride in zip(args[0].shape, args[0].stride())))
     positional, named = map_tensors(value_of, info.bind(args, kwargs))
     call = Call(info.functional, info.name, device, layouts, [a.name for a in info.arguments])
 

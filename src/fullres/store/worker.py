@@ -1,4 +1,4 @@
-"""Runs the disk's jobs in order: on a thread, or at once where a thread would only be in the way."""
+"""Runs the disk's jobs in order: on a thread, or at once where one would only be in the way."""
 
 import os
 import time

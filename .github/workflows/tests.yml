@@ -1,0 +1,39 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  tests:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, windows-latest, macos-latest]
+        versions:
+          - { python: "3.10", torch: "torch==2.10.*" }
+          - { python: "3.13", torch: "torch" }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    env:
+      OMP_NUM_THREADS: "1"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.versions.python }}
+      - run: pip install "${{ matrix.versions.torch }}" torchvision --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install -e ".[dev]"
+      - run: pytest -q -n auto --dist worksteal
+      - run: fullres doctor
+      - if: matrix.versions.torch == 'torch'
+        run: ruff check . && ruff format --check . && mypy
+      - if: runner.os != 'Windows'
+        run: .ci/installed
