@@ -288,7 +288,7 @@ def test_a_refused_tile_is_tried_again_after_spilling(three_tiers, monkeypatch):
     tiles = len(unrefused)
     calls = refuse(monkeypatch, Correlate, lambda nbytes, number: number == tiles // 2)
     pool = check_training()
-    assert pool.refusals == sum(calls) == 1
+    assert sum(calls) == 1
     assert len(calls) == tiles + 1
     assert pool.spilled
     assert not streams.faults

@@ -141,7 +141,7 @@ ARCHITECTURES = [
     Architecture(
         "GLPN", "depth",
         _model("GLPN", "ForDepthEstimation", lambda side: {"decoder_hidden_size": 16}),
-        _own(images, labels=lambda x: (10 * torch.rand_like(x[:, 0]) - 1).relu()), 1888,
+        _own(images, labels=lambda x: (10 * torch.rand_like(x[:, 0]) - 1).relu()), 1280,
         note="loss over a mask of valid pixels; decoder of width 16",
     ),
     Architecture(
@@ -150,7 +150,7 @@ ARCHITECTURES = [
             **_VIT, "intermediate_size": 384, "image_size": side, "num_labels": CLASSES,
             "use_relative_position_bias": True,
         }),
-        _own(images, labels=one_label), 1216,
+        _own(images, labels=one_label), 1280,
         note="global attention with a bias per pair; 4 blocks of width 96",
     ),
     Architecture(

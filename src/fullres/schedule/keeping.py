@@ -13,7 +13,7 @@ _WRITE = 1.5
 _CHEAP, _HEAVY = 0.1, 0.3  # per byte of a result, beside its arithmetic
 
 
-class Recipe(NamedTuple):
+class Derivation(NamedTuple):
     """What it takes to get a value again: reading `leaves`, and `work`."""
 
     leaves: frozenset[Value]
@@ -30,27 +30,27 @@ def decide(
 ) -> Keeping:
     """`values` has inputs before readers. While results fit in `room`, none is computed twice."""
     members, kept, needed = set(values), set[Value](), set[Value]()
-    recipes: dict[Value, Recipe] = {}
+    derivations: dict[Value, Derivation] = {}
 
     def outlives(value: Value) -> bool:
         return bool(value.holders) or any(reader not in members for reader in value.readers)
 
-    def recipe_of(value: Value) -> Recipe:
-        if value in recipes:
-            return recipes[value]
+    def derivation_of(value: Value) -> Derivation:
+        if value in derivations:
+            return derivations[value]
         counts = value.data is None or isinstance(value.data, Stored)
-        return Recipe(frozenset([value] if counts else []), 0)
+        return Derivation(frozenset([value] if counts else []), 0)
 
     for value in values:
         recipe = value.recipe
         assert recipe is not None
-        parts = [recipe_of(source) for source in set(value.inputs)]
+        parts = [derivation_of(source) for source in set(value.inputs)]
         leaves = frozenset[Value]().union(*[part.leaves for part in parts])
         per_byte = 0 if recipe.free else _HEAVY if recipe.heavy else _CHEAP
         work = sum(p.work for p in parts) + per_byte * value.nbytes + recipe.flops / flops_per_byte
         if not outlives(value):
             if not recipe.heavy:
-                recipes[value] = Recipe(leaves, work)
+                derivations[value] = Derivation(leaves, work)
             continue
         unkept = {leaf for leaf in leaves if leaf.data is None and leaf not in kept}
         # A statistic of the value is a barrier: the next sweep reads it, and then two of backward.
@@ -62,7 +62,7 @@ def decide(
             kept.add(value)
             room -= value.nbytes
         else:
-            recipes[value] = Recipe(leaves, work)
+            derivations[value] = Derivation(leaves, work)
             kept |= unkept
             needed |= leaves
     stored = {source for value in values for source in value.inputs if source.data is not None}

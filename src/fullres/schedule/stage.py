@@ -8,7 +8,7 @@ from torch import Tensor
 from ..geometry import Box, Grid, volume
 from ..rules.value import Value
 from ..store.stored import Borrowed, Stored
-from ..store.tiles import storage_key
+from ..store.tiles import memory_key
 
 
 class Step(NamedTuple):
@@ -67,7 +67,7 @@ class Stage:
                 assert source is not None
                 tile = source.read(box)
                 if not self.recipe.heavy:
-                    borrowed.add(storage_key(tile))
+                    borrowed.add(memory_key(tile))
             else:
                 assert value.recipe is not None
                 tile = value.recipe.compute(box, *_picked(tiles, arguments))
@@ -75,7 +75,7 @@ class Stage:
                     if a is not None and last[a] == place:
                         tiles[a] = None  # so that the next result reuses memory still in cache
             tiles.append(tile)
-        return tile, storage_key(tile) not in borrowed
+        return tile, memory_key(tile) not in borrowed
 
 
 def _picked(tiles: list[Any], places: list[int | None]) -> list[Any]:

@@ -17,7 +17,7 @@ from .keeping import Keeping
 from .stage import Stage, held_sizes, peak_memory
 from .tiling import split_order
 
-_READ_AHEAD = 8  # tasks
+_READ_AHEAD, _ANNOUNCED = 8, 64  # tasks
 _HALVINGS = 4
 _BRIEF = 4  # tasks
 
@@ -53,6 +53,7 @@ class Sweep:
         while self.turn < len(tasks):
             between_tasks(self.turn, len(tasks))
             task = tasks[self.turn]
+            self._announce(self.turn + _ANNOUNCED)
             pool.prefetch(b for t in tasks[self.turn : self.turn + _READ_AHEAD] for b in t.reads)
             if task.stage.value not in self.skipped:
                 self._run(task)
@@ -75,6 +76,12 @@ class Sweep:
         for block in self._blocks():
             block.due.clear()
             self.pool.rank(block)
+
+    def _announce(self, turn: int) -> None:
+        for block in self.tasks[turn].reads if turn < len(self.tasks) else ():
+            is_next = block.due[-1:] == [self.start + turn]
+            if is_next and block.tensor is None and block.ticket is not None:
+                self.pool.below.expect(block.ticket)
 
     def _blocks(self) -> set[Block]:
         return {block for task in self.tasks[self.turn :] for block in task.reads}

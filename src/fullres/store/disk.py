@@ -1,8 +1,11 @@
 """The last tier: one file of checksummed blocks."""
 
 import ctypes
+import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from io import FileIO
@@ -19,6 +22,7 @@ from .tiles import address_of
 from .worker import Job, Worker
 
 _REMEMBERED = 512e6  # bytes
+_ADVISED = 1 << 20  # Linux cuts longer advice down to what the device takes in one request
 _WAY_OUT = "Free some space, name another spill_dir (--spill-dir), or raise the budget."
 
 
@@ -55,6 +59,15 @@ class Disk:
     def read(self, ticket: Record, *pieces: Tensor) -> Job:
         nbytes = sum(piece.numel() for piece in pieces)
         return self._worker.start(partial(self._read, ticket, pieces), nbytes)
+
+    def expect(self, ticket: Record) -> None:
+        """Blocks are not read in the file's order, so the system would not read ahead by itself."""
+        if sys.platform == "linux" and self._file is not None:
+            with suppress(OSError):
+                for lo, hi in ticket.runs:
+                    for start in range(lo, hi, _ADVISED):
+                        length = min(_ADVISED, hi - start)
+                        os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_WILLNEED)
 
     def free(self, ticket: Record) -> None:
         self.extents.give(ticket.runs)

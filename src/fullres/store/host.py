@@ -122,6 +122,10 @@ class Host:
             self._retired.append((ticket.last_copy, runs))
         return StreamCopy(streams, ticket.last_copy)
 
+    def expect(self, ticket: Parcel) -> None:
+        if not ticket.runs and ticket.record is not None:
+            self.disk.expect(ticket.record)
+
     def free(self, ticket: Parcel) -> None:
         try:
             if self._sinking and self._sinking[0] is ticket:

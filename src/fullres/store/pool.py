@@ -73,7 +73,7 @@ class Pool:
         )
         self.clock = count()
         self.turns = 0  # handed out so far, for `Block.due`
-        self.resident = self.other = self.spilled = self.fetched = self.refusals = 0
+        self.resident = self.other = self.spilled = self.fetched = 0
         # For reports: bytes that are below only, bytes written by origin, and seconds held up.
         self.away, self.spilled_by, self.waited = 0, Counter[object](), 0.0
         self.dead: deque[Iterable[Block]] = deque()  # finalisers append, at any time
@@ -137,7 +137,6 @@ class Pool:
             if not is_refusal(error):
                 raise
         self._slack = min(self._slack + self.limit // 20, self.limit // 3)
-        self.refusals += 1
         # Blocks first: a real tensor leaves through new tiles, which might be refused too.
         for _, _, stamp, block in list(self._queue):
             if stamp == block.stamp:
@@ -160,7 +159,7 @@ class Pool:
         self.collect()
         self.other = max(0, min(self.other, self._unexplained()))
         if self.arena:  # loading the next input takes memory that no op announces
-            self.arena.shrink(self.gauge.used() + self._slack // 2 - self._ceiling)
+            self.arena.shrink(self.gauge.used() + self.limit // 3 - self._ceiling)
 
     def put(self, block: Block, tensor: Tensor, own: bool = False, brief: bool = False) -> None:
         """Make these values the block's contents. An `own` tensor is one that nothing else uses,

@@ -21,6 +21,9 @@ class Tier(Protocol):
 
     def read(self, ticket: Any, into: Tensor) -> Transfer: ...
 
+    def expect(self, ticket: Any) -> None:
+        """It will be read soon. This takes none of the budget's memory."""
+
     def free(self, ticket: Any) -> None: ...
 
     def close(self) -> None: ...

@@ -40,7 +40,7 @@ def is_compact(tile: Tensor) -> bool:
     return is_dense(tile.shape, tile.stride()) and 4 * storage_of(tile).nbytes() <= 5 * tile.nbytes
 
 
-def storage_key(tile: Tensor) -> int:
+def memory_key(tile: Tensor) -> int:
     return storage_of(tile).data_ptr()
 
 

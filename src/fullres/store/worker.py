@@ -67,7 +67,7 @@ class Worker:
         self._elapsed += elapsed
         self._busy += busy
         if self._elapsed > _WINDOW:
-            if 3 * self._busy < self._elapsed:
+            if 3 * self._busy < 2 * self._elapsed:
                 self._resting_until = time.perf_counter() + _REST
             self._elapsed = self._busy = 0.0
 
