@@ -10,7 +10,7 @@ from .catalogue import ALL_PAIRS, CATALOGUE, GROUPS, LIBRARIES, group_of
 from .exactness import is_exact
 
 LARGE = 3 * GIB
-_SAME_LOSS = 1e-3  # float32. It shows that both sides did the same work, and is no proof.
+_SAME_LOSS = 1e-2  # It shows that both did the same work. Plain float32 can be off by 6e-3.
 
 
 def fits(record):

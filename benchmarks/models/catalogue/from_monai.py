@@ -77,7 +77,7 @@ ARCHITECTURES = [
         feature_size=8, hidden_size=96, mlp_dim=192, num_heads=3,
     ),
     _segmenter(
-        "SwinUNETR", "DiceCELoss", 96, "shifted 3D windows; width 12", 64, feature_size=12
+        "SwinUNETR", "DiceCELoss", 96, "shifted 3D windows; width 24", 64, feature_size=24
     ),
     Architecture(
         "DenseNet", "3D classification",

@@ -40,7 +40,7 @@ ARCHITECTURES = [
         options={"decoder_pyramid_channels": 64, "decoder_segmentation_channels": 32},
     ),
     _segmenter(
-        "PSPNet", "SoftCrossEntropyLoss", 2144, count=2, smooth_factor=0.1, ignore_index=IGNORED
+        "PSPNet", "SoftCrossEntropyLoss", 2304, count=2, smooth_factor=0.1, ignore_index=IGNORED
     ),
     _segmenter("PAN", "TverskyLoss", 1664, tiny=128, count=2, mode="multiclass"),
     _segmenter("DeepLabV3Plus", "SoftBCEWithLogitsLoss", 1344, count=2, binary=True),

@@ -21,7 +21,7 @@ ARCHITECTURES = [
         "vit_tiny_patch16_224", 1040, "global attention, as whole matrices", sized=True, fused=False
     ),
     _classifier("pvt_v2_b0", 928, "fused global attention over pooled keys", count=4),
-    # With one image, plain PyTorch's batch norm gives this model wrong gradients: see the page.
+    # With one image, plain PyTorch gives this model wrong gradients: see docs/models.md.
     _classifier("xcit_nano_12_p16_224", 1456, "attention across channels", count=2),
     _classifier("efficientvit_b0", 2368, "linear attention"),
     _classifier("mobilevitv2_050", 1600, "separable attention"),

@@ -19,6 +19,8 @@ def workspace(name: str, args: Sequence[Any], inputs: Sequence[Tensor], results:
     if not inputs:
         return 0
     gathered = sum(tensor.nbytes for tensor in inputs if not tensor.is_contiguous())
+    if "index_put" in name:  # a mask becomes an index per axis, and those are copied
+        gathered += sum(16 * t.dim() * t.numel() for t in inputs[1:] if t.dtype == torch.bool)
     if name in _NONE or name.startswith(("new_", "native_batch_norm", "max_pool", "nll_loss")):
         return gathered
     if any(word in name for word in _LOSSES):

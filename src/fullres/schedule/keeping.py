@@ -66,6 +66,8 @@ def decide(
             kept |= unkept
             needed |= leaves
     stored = {source for value in values for source in value.inputs if source.data is not None}
+    # A loan costs nothing to read, but it may be turned into blocks before the sweep begins.
+    needed.update(value for value in stored if not isinstance(value.data, Stored))
     return Keeping(kept, {value for value in stored if value in needed or outlives(value)})
 
 
