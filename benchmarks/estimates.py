@@ -54,15 +54,18 @@ def measured(trial):
     for event in sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
         if event.name() == "[memory]":
             changes.append((event.start_ns(), event.nbytes()))
-        elif "::" in event.name() and "autograd" not in event.name():
-            if event.start_ns() >= busy_until:
-                busy_until = event.start_ns() + event.duration_ns()
-                ends.append((busy_until, 0))
+        elif _is_op(event.name()) and event.start_ns() >= busy_until:
+            busy_until = event.start_ns() + event.duration_ns()
+            ends.append((busy_until, 0))
     held = peak = 0
     for _, nbytes in sorted(changes + ends, key=lambda change: change[0]):
         held += nbytes
         peak = peak if nbytes else max(peak, held)
     return {"peak_bytes": peak}
+
+
+def _is_op(name):
+    return "::" in name and "autograd" not in name
 
 
 def budgeted(trial):

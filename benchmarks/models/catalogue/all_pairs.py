@@ -71,7 +71,7 @@ def _pairs(name, title, loss, side, note):
 ARCHITECTURES = [
     _pairs("box_iou", "GIoU", _assigned, 2816, "`Matcher`, as in RPN and RetinaNet"),
     _pairs("generalized_box_iou", "lowest costs", _cheapest, 1600, "with `cdist` and `topk`"),
-    _pairs("complete_box_iou", "best CIoU", _overlapping, 1280, "gradients through every pair"),
+    _pairs("complete_box_iou", "best CIoU", _overlapping, 1664, "gradients through every pair"),
     Architecture(
         "maskrcnn_loss", "mask targets", _predictions(lambda side: torch.randn(128, 1, 28, 28)),
         Objective("its own", _instances, _mask_targets), 400, 16,

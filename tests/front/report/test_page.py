@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -99,8 +100,10 @@ def test_runs_at_the_edges(change, words):
 def test_in_a_browser(tmp_path, dark):
     report = replace(Report.load(SAMPLE), program=AWKWARD)
     report.save(page := tmp_path / "r.html")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
     command = [
-        CHROMIUM, "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage",
+        CHROMIUM, "--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run",
+        "--disable-component-update", "--disable-sync", *["--no-sandbox"] * is_root,
         "--disable-background-networking", f"--user-data-dir={tmp_path / 'profile'}",
         f"--blink-settings=preferredColorScheme={int(not dark)}", "--window-size=1000,1000",
         f"--screenshot={tmp_path / 'r.png'}", "--dump-dom", page.as_uri(),

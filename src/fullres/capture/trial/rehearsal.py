@@ -138,7 +138,7 @@ class Rehearsal:
         """A mask that comes from the labels has values, and so the result has a known shape."""
         if call.info.name != "index" or len(call.args) != 2:
             return call
-        indices = []
+        indices: list[Tensor | None] = []
         for index in call.args[1]:
             life = None if index is None else self._lifetimes.life(index)
             known = life is not None and life not in self._blank and life not in self._guessed
@@ -151,7 +151,7 @@ class Rehearsal:
         if returns and returns[0].alias_info is not None:  # with `out=`
             for target, result in zip(targets, results):
                 if target.shape != result.shape:
-                    target.set_(result)
+                    target.set_(result)  # type: ignore[arg-type]
             results = list(targets)
         if len(returns) == 1:
             return results if "List" in str(returns[0].type) else results[0]

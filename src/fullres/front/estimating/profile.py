@@ -53,4 +53,5 @@ class Profile:
     def from_json(cls, fields: dict[str, Any]) -> "Profile":
         nested: dict[str, Any] = {name: Split(**fields[name]) for name in ("at_peak", "at_most")}
         nested["lines"] = tuple(Line(**line) for line in fields["lines"])
-        return cls(**fields | nested | {"notes": tuple(fields["notes"])})
+        nested["notes"] = tuple(fields["notes"])
+        return cls(**fields | nested)

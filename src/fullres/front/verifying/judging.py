@@ -24,7 +24,7 @@ def judge(
         row
         for kind in plain["tensors"]
         for row in _compare(
-            kind, *(run["tensors"][kind] for run in (plain, again, tiled)), eps, floor
+            kind, plain["tensors"][kind], again["tensors"][kind], tiled["tensors"][kind], eps, floor
         )
     ]
     same_stream = _same(plain["random_state"], tiled["random_state"])
