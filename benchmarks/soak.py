@@ -19,13 +19,14 @@ from . import machine, markdown
 from .networks import CLASSES, UNet
 
 PARTS = 5
-# What each reading may gain from the second part to the last: a factor, and a constant.
+WARM_UP = 200  # steps that are not counted, while oneDNN fills its cache of kernels
+# What each reading may gain from the first part to the last: a factor, and a constant.
 ALLOWED = {
     "resident MiB": (1.0, 16),
     "spill file MiB": (1.25, 0),
     "open files": (1.0, 0),
     "threads": (1.0, 0),
-    "Python objects": (1.02, 0),
+    "Python objects": (1.0, 100_000),  # what a full cache of predictions holds
     "CPU ms per step": (1.25, 0),
 }
 
@@ -43,18 +44,24 @@ def train(run, shapes):
     """One row of readings per part, and the count of steps that spilled."""
     model = UNet(2, 3, (8, 16))
     optimizer, process = torch.optim.Adam(model.parameters()), psutil.Process()
-    rows, spilling, spilled = [], 0, 0
+
+    def step(shape):
+        optimizer.zero_grad()
+        scores = model(torch.rand(1, 3, *shape))
+        nn.functional.cross_entropy(scores, torch.randint(CLASSES, (1, *shape))).backward()
+        optimizer.step()
+
+    for shape in shapes[:WARM_UP]:
+        step(shape)
+    engine = run._session.engine
+    rows, spilling, spilled = [], 0, engine.pool.spilled
     for part in range(PARTS):
         seconds, resident = [], []
-        for shape in shapes[part::PARTS]:
+        for shape in shapes[WARM_UP + part :: PARTS]:
             began = time.process_time()
-            optimizer.zero_grad()
-            scores = model(torch.rand(1, 3, *shape))
-            nn.functional.cross_entropy(scores, torch.randint(CLASSES, (1, *shape))).backward()
-            optimizer.step()
+            step(shape)
             seconds.append(time.process_time() - began)
             resident.append(process.memory_info().rss)
-            engine = run._session.engine
             spilling, spilled = spilling + (engine.pool.spilled > spilled), engine.pool.spilled
         gc.collect()
         rows.append(
@@ -74,18 +81,18 @@ def train(run, shapes):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--budget", default="64MiB")
+    parser.add_argument("--budget", default="176MiB")
     args = parser.parse_args()
     if args.steps < PARTS:
         parser.error(f"--steps must be {PARTS} or more")
     torch.manual_seed(0)
     with fullres.budget(args.budget, device="cpu") as run:
-        rows, spilling = train(run, sizes(args.steps))
+        rows, spilling = train(run, sizes(WARM_UP + args.steps))
     print(f"{spilling} of {args.steps} steps spilled, on {machine.describe()}.\n")
     print(markdown.header("", *[f"part {part + 1}" for part in range(PARTS)], "flat"))
     holds = spilling == args.steps
     for (name, (factor, constant)), readings in zip(ALLOWED.items(), zip(*rows)):
-        flat = readings[-1] <= readings[1] * factor + constant
+        flat = readings[-1] <= readings[0] * factor + constant
         print(markdown.row(name, *[f"{x:.0f}" for x in readings], "yes" if flat else "**no**"))
         holds = holds and flat
     print(f"\n{run.report()}")

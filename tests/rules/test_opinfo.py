@@ -1,6 +1,6 @@
 """PyTorch's own samples for every op, with tiles of two elements, forward and backward.
 
-By default each op gets a few samples. FULLRES_ALL_SAMPLES=1 runs them all.
+By default each op gets a few samples. FULLRES_SAMPLES=40 asks for more.
 """
 
 import os
@@ -19,8 +19,7 @@ op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations"
 # That import forbids setting backend flags, for every test in the process.
 torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
-ALL_SAMPLES = bool(os.environ.get("FULLRES_ALL_SAMPLES"))
-SAMPLES = 10_000 if ALL_SAMPLES else 3
+SAMPLES = int(os.environ.get("FULLRES_SAMPLES", 3))
 # Rules that hand some of the samples to the stock kernel, on whole tensors.
 KNOWN_GAPS = {
     "_to_copy copy new_empty_strided sum": "complex types, and views of them",
@@ -30,6 +29,7 @@ KNOWN_GAPS = {
     "native_group_norm native_group_norm_backward": "no spatial axis",
     "reflection_pad2d reflection_pad2d_backward": "a negative pad",
     "replication_pad2d replication_pad2d_backward": "a negative pad",
+    "nll_loss_forward": "no batch axis",
     "scatter scatter_add": "an index that covers only part of the other axes",
     "sort": "a single line",
 }
@@ -125,7 +125,7 @@ def test_samples(op, declined):
     assert declined <= set(" ".join(KNOWN_GAPS).split()), declined
 
 
-@pytest.mark.skipif(not ALL_SAMPLES, reason="needs FULLRES_ALL_SAMPLES=1")
+@pytest.mark.skipif(SAMPLES < 40, reason="needs FULLRES_SAMPLES=40")
 def test_the_samples_reach_every_rule():
     if len(compared) < len(OPS):
         pytest.skip("needs all of this file in one process")

@@ -81,3 +81,12 @@ def test_the_gradient_of_joined_inputs_is_computed_part_by_part(rank, room, devi
         ops="cat convolution_backward", tile=600, room=room, device=device,
     )  # fmt: skip
     assert rank == 1 or {part.shape[1] for part in parts if part} == {3, 5}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pool_over_a_volume_without_a_batch_axis(seed, device):
+    x = randn(2, 7, 6, 5).movedim(1, -1).contiguous().movedim(-1, 1)
+    check(
+        lambda t: F.max_pool3d(t.contiguous(), 2, seed % 2 + 1, seed // 2), x,
+        ops="max_pool3d_with_indices_backward", tile=200, device=device,
+    )  # fmt: skip

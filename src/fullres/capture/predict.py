@@ -176,6 +176,7 @@ def _as_backend_does(
         first = replace(first, strides=dense_strides(first.shape))
     elif name == "binary_cross_entropy" and first.shape == x.shape:
         first = replace(first, strides=dense_strides(first.shape, axis_order(x.stride())))
+    name = "native_batch_norm" if name == "_native_batch_norm_legit" and len(args) > 6 else name
     if x.is_cpu and name in ("native_batch_norm", "native_layer_norm", "native_group_norm"):
         dtype = next((t.dtype for t in tensors_in(args[1:])), x.dtype)  # that of the parameters
         rest = [replace(statistic, dtype=dtype) for statistic in rest]

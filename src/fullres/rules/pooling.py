@@ -27,7 +27,13 @@ class Pool:
         sizes = [per_axis(n, self.rank) for n in (kernel, stride, padding, dilation)]
         self.windows = windows(x[-self.rank :], y[-self.rank :], *sizes)
         self.options, self.space = options, x[-self.rank :]
-        self.forward: Op = getattr(aten, call.name.removesuffix("_backward"))
+        self.forward = self.suited(getattr(aten, call.name.removesuffix("_backward")), len(x))
+
+    def suited(self, op: Op, rank: int) -> Op:
+        """A volume without a batch axis may look like channels-last images, which it refuses."""
+        if (self.rank, rank) != (3, 4):
+            return op
+        return lambda *args: op(*[_standard(a) if isinstance(a, Tensor) else a for a in args])
 
     def cut(self, outputs: Box) -> Box:
         """The inputs of a smaller problem that has these outputs right."""
@@ -60,6 +66,10 @@ class Pool:
         for (lo, _), n, was, now in zip(spans, old, dense_strides(old), dense_strides(new)):
             result += (indices // was % n + (lo if to_whole else -lo)) * now
         return result
+
+
+def _standard(tile: Tensor) -> Tensor:
+    return tile.clone(memory_format=torch.contiguous_format)
 
 
 class Pooled(Recipe):
@@ -96,7 +106,8 @@ class Unpooled(Recipe):
     heavy = True
 
     def __init__(self, pool: Pool, call: Call, from_input: bool) -> None:
-        self.pool, self.backward, self.from_input = pool, call.op, from_input
+        self.pool, self.from_input = pool, from_input
+        self.backward = pool.suited(call.op, len(call.result.shape))
         self.dtype, self.device = call.result.dtype, call.device
 
     def needs(self, box: Box) -> tuple[Box | None, Box | None]:
