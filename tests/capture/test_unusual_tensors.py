@@ -14,6 +14,7 @@ WITH_EMPTY = {
     "no match": lambda x: (y := x * 2)[y > 99].sum() + y,
     "mean of nothing": lambda x: (x * 2)[..., :0].mean(-1),
     "written": lambda x: (x * 2).index_fill_(1, torch.zeros(0, dtype=torch.long), 1),
+    "product of nothing": lambda x: (x * 2)[0, 0, :3, :0].prod(1),
     "inner": lambda x: (x * 2)[..., :0] @ x.new_ones(0, 40),
 }
 NOT_FINITE = {

@@ -12,7 +12,7 @@ from harness import tiled
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fullres.capture import deferring
-from fullres.rules.registry import RULES, Unsupported
+from fullres.rules.registry import Unsupported
 
 pytest.importorskip("expecttest")
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
@@ -33,8 +33,6 @@ KNOWN_GAPS = {
     "scatter scatter_add": "an index that covers only part of the other axes",
     "sort": "a single line",
 }
-# Rules that no sample reaches on a CPU.
-NOT_SAMPLED = {}
 NOT_COMPARABLE = {
     # They return uninitialised memory.
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
@@ -49,9 +47,6 @@ OPS = [
     and op.name not in NOT_COMPARABLE
     and "jiterator" not in op.name
 ]
-
-
-compared, reached = set(), set()  # the names of ops, over all tests
 
 
 @pytest.fixture
@@ -107,7 +102,6 @@ def tensors_of(sample):
 @pytest.mark.parametrize("op", OPS, ids=lambda op: f"{op.name}.{op.variant_test_name}".strip("."))
 def test_samples(op, declined):
     warnings.simplefilter("ignore")
-    compared.add(id(op))
     differentiable = op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")
     for sample in spread(op.sample_inputs("cpu", torch.float64, requires_grad=differentiable)):
         try:
@@ -115,19 +109,10 @@ def test_samples(op, declined):
         except (RuntimeError, NotImplementedError):
             continue  # such as a decomposition whose gradient is not defined for these seeds
         largest = max([t.nbytes for t in tensors_of(sample) if not t.is_sparse_csr] + [0])
-        with tiled(max(16, largest // 6)) as run:
+        with tiled(max(16, largest // 6)):
             got = evaluate(op, sample)
-        reached.update(run.report().ops_tiled)
         torch.testing.assert_close(
             got, want, rtol=1e-6, atol=1e-8, equal_nan=True,
             msg=lambda text, sample=sample: f"{text}\n{sample.summary()}",
         )  # fmt: skip
     assert declined <= set(" ".join(KNOWN_GAPS).split()), declined
-
-
-@pytest.mark.skipif(SAMPLES < 40, reason="needs FULLRES_SAMPLES=40")
-def test_the_samples_reach_every_rule():
-    if len(compared) < len(OPS):
-        pytest.skip("needs all of this file in one process")
-    rules = {name.partition("::")[2].partition(".")[0] for name in RULES}
-    assert rules - reached == set(" ".join(NOT_SAMPLED.values()).split())

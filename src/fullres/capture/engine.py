@@ -178,7 +178,7 @@ class Engine:
     def _let_wait(self, target: Tensor) -> None:
         """Make a gradient that is being accumulated into hollow, so that the sum can wait too."""
         slot = self.storages.track(target)
-        entire = target.nbytes == slot.nbytes <= self.comfortable
+        entire = 0 < target.nbytes == slot.nbytes <= self.comfortable
         if slot.value is None and entire and self.storages.can_move(slot):
             self.storages.make_hollow(slot, spill=False)
             self.refiller.waiting[slot.key] = slot
