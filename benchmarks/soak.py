@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import fullres
+from fullres.capture import predict
 from fullres.sizes import MIB
 
 from . import machine, markdown
@@ -26,7 +27,7 @@ ALLOWED = {
     "spill file MiB": (1.25, 0),
     "open files": (1.0, 0),
     "threads": (1.0, 0),
-    "Python objects": (1.0, 100_000),  # what a full cache of predictions holds
+    "Python objects": (1.005, 0),
     "CPU ms per step": (1.25, 0),
 }
 
@@ -63,6 +64,7 @@ def train(run, shapes):
             seconds.append(time.process_time() - began)
             resident.append(process.memory_info().rss)
             spilling, spilled = spilling + (engine.pool.spilled > spilled), engine.pool.spilled
+        predict._cache.clear()  # it empties itself when full, which would hide a slow leak
         gc.collect()
         rows.append(
             [

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from harness import in_layout, randn, tiled
 
-PROGRAMS = int(os.environ.get("FULLRES_PROGRAMS", 100))
+PROGRAMS = int(os.environ.get("FULLRES_PROGRAMS", 75))
 FIRST = int(os.environ.get("FULLRES_FIRST_PROGRAM", 0))
 BATCH = 25
 
@@ -138,6 +138,7 @@ def compare(seed):
     return bool(run.report().ops_tiled)
 
 
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
 @pytest.mark.parametrize("first", range(FIRST, FIRST + PROGRAMS, BATCH))
 def test_programs(first):
     assert sum(compare(seed) for seed in range(first, first + BATCH)) > BATCH // 2

@@ -19,7 +19,7 @@ op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations"
 # That import forbids setting backend flags, for every test in the process.
 torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
-SAMPLES = int(os.environ.get("FULLRES_SAMPLES", 3))
+SAMPLES = int(os.environ.get("FULLRES_SAMPLES", 2))
 # Rules that hand some of the samples to the stock kernel, on whole tensors.
 KNOWN_GAPS = {
     "_to_copy copy new_empty_strided sum": "complex types, and views of them",

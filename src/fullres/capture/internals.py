@@ -286,5 +286,7 @@ def _references_to_unnamed_storage() -> int:
 def fake_tensors() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    with FakeTensorMode():
+    mode = FakeTensorMode()
+    mode.cache_enabled = False  # all modes share that cache, and nothing bounds it
+    with mode:
         yield
