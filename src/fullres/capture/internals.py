@@ -232,7 +232,10 @@ def _without_memory(layout: Layout, nbytes: int, device: torch.device, refusal: 
     tensor = torch.empty(0, dtype=layout.dtype, device=device)
     storage = _C._construct_storage_from_data_pointer(0, tensor.device, nbytes)
     tensor.set_(storage, 0, layout.shape, layout.strides)
-    _C._set_storage_data_ptr_access_error_msg(storage._cdata, refusal)
+    if CAN_SWAP:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, refusal)
+    else:  # in PyTorch's own words, and only for a pointer that may be written through
+        _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 

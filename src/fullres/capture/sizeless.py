@@ -17,7 +17,7 @@ from .storages import Storages
 def view(storages: Storages, call: Invocation) -> Any:
     """The op's result, or `NotImplemented` if the storage must be refilled for it."""
     info, (base, *rest) = call.info, call.args
-    slot = storages.find(base)
+    slot = storages.find(base) if isinstance(base, Tensor) else None  # `_conj` may get a number
     if slot is None or slot.value is None or not info.returns_tensors:
         return info.op(*call.args, **call.kwargs)
     memory = torch.empty(slot.nbytes // base.itemsize, dtype=base.dtype, device="meta")
