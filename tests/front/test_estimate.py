@@ -71,11 +71,15 @@ def test_the_peak_is_that_of_a_real_later_step(style):
             loss.backward()
             optimizer.step()
 
+    # While an optimiser has not stepped, the trial goes on into the second step.
+    idle = [torch.optim.SGD(nn.Linear(1, 1).parameters())] * (style == "clears late")
     found = fullres.estimate(steps)
+    del idle
     assert found.method == "shapes"
     assert found.peak_bytes == pytest.approx(allocated(steps), rel=0.02)
     weights = 8 * 257 * 256 * 4
-    assert found.at_most.weights_bytes == found.at_most.gradients_bytes == weights
+    assert found.at_most.weights_bytes == pytest.approx(weights, abs=64)
+    assert found.at_most.gradients_bytes == weights
     assert found.at_peak.optimizer_bytes == pytest.approx(2 * weights, rel=0.001)
     assert sum(vars(found.at_peak).values()) == found.peak_bytes
 

@@ -1,5 +1,7 @@
 import argparse
 
+import pytest
+
 from fullres.front.trial import process
 
 # All before the first step, and each line checks that the program still sees its own change.
@@ -37,6 +39,8 @@ THEIRS = (
 
 
 def test_a_trial_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
+    pytest.importorskip("safetensors")
+
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 

@@ -20,6 +20,10 @@ from fullres.capture.ops import Invocation, OpInfo, tensors_in
 from fullres.capture.predict import predict
 from fullres.rules.registry import Layout
 
+needs_cuda_build = pytest.mark.skipif(
+    not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build, but no card"
+)
+
 aten = torch.ops.aten
 LARGE = 1 << 14  # elements
 
@@ -152,6 +156,7 @@ MODELS = {
 @pytest.mark.usefixtures("fake_cuda")
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("model", MODELS)
+@needs_cuda_build
 def test_every_large_op_of_a_model_has_a_rule(model, autocast):
     forward = model()
     with Trace() as trace:
@@ -230,6 +235,7 @@ def test_the_derivative_formulas_call_only_ops_with_rules(name):
 @pytest.mark.usefixtures("fake_cuda")
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@needs_cuda_build
 def test_half_precision_batch_norm_is_predicted_as_cuda_lays_it_out(layout, training):
     x, vector = in_layout(torch.empty(2, 4, 6, 6).half(), layout), torch.empty(4)
     args = (x, vector, vector, vector, vector, training, 0.1, 1e-5)

@@ -41,7 +41,7 @@ def trained_in_one_process():
 def assert_each_rank_had_a_budget(log):
     reports = re.findall(r"fullres(.*): peak .* of a 64 MiB budget on cpu", log)
     assert sorted(reports) == [", rank 0", ", rank 1"], log
-    assert re.search(r"\n  spilled +[1-9]", log), log  # the rank with the larger share
+    assert log.count("\n  tiled ") == 2, log
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,8 @@ def assert_each_rank_had_a_budget(log):
     ],
 )
 def test_ddp_with_synchronised_norms_equals_one_plain_process(command, tmp_path):
-    assert_each_rank_had_a_budget(python(*command(), cwd=tmp_path).stderr)
+    assert_each_rank_had_a_budget(log := python(*command(), cwd=tmp_path).stderr)
+    assert re.search(r"\n  spilled +[1-9]", log), log  # the rank with the larger share
     for rank in range(2):
         assert fullres.Report.load(tmp_path / f"run.rank{rank}.json").ops_tiled
         got = torch.load(tmp_path / f"rank{rank}.pt")

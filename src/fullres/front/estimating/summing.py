@@ -68,7 +68,8 @@ def _in_a_later_step(lives: list[Life], lifetimes: Lifetimes) -> list[Life]:
         if life.kind == "optimizer" or kept:
             life = replace(life, born=min(life.born, began))
         elif life.kind == "gradients" and began <= lifetimes.cleared < life.born:
-            later.append(replace(life, born=began, died=lifetimes.cleared))
+            if life.died >= len(lifetimes.ops):  # the last set, if the trial took two steps
+                later.append(replace(life, born=began, died=lifetimes.cleared))
         later.append(life)
     return later
 
