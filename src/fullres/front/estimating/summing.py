@@ -63,13 +63,13 @@ def _in_a_later_step(lives: list[Life], lifetimes: Lifetimes) -> list[Life]:
     began, later = lifetimes.began, []
     if began is None:
         return lives
+    end = len(lifetimes.ops) - 1  # of two steps in a trial, only the last one's gradients count
     for life in lives:
         kept = life.kind == "gradients" and lifetimes.keeps_gradients
         if life.kind == "optimizer" or kept:
             life = replace(life, born=min(life.born, began))
-        elif life.kind == "gradients" and began <= lifetimes.cleared < life.born:
-            if life.died >= len(lifetimes.ops):  # the last set, if the trial took two steps
-                later.append(replace(life, born=began, died=lifetimes.cleared))
+        elif life.kind == "gradients" and began <= lifetimes.cleared < life.born <= end < life.died:
+            later.append(replace(life, born=began, died=lifetimes.cleared))
         later.append(life)
     return later
 
