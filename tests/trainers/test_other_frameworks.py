@@ -87,4 +87,4 @@ def test_the_real_frameworks(source, framework, tmp_path):
 def test_training_in_torch_beside_the_real_frameworks(tmp_path):
     log = run(f"import jax, tensorflow as tf\ntf.constant(1) + 1\n{TORCH}", tmp_path).stderr
     assert "cannot apply" not in log
-    assert "mul" in log.splitlines()[-2]
+    assert "mul" in log.partition("\n  tiled ")[2]
