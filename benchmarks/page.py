@@ -22,6 +22,10 @@ def rewrite(path, results):
         picture = path.with_suffix(".svg")
         draw(large, picture)
         body = f"![Step time against peak memory, on a CPU]({picture.name})\n\n{body}"
+    put_between_markers(path, body)
+
+
+def put_between_markers(path, body):
     before, _, rest = path.read_text("utf-8").partition(BEGIN)
     path.write_text(f"{before}{BEGIN}\n\n{body}\n\n{END}{rest.partition(END)[2]}", "utf-8")
 

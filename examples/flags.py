@@ -21,6 +21,16 @@ def parser_for(docstring: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_pretrained(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pretrained", action=argparse.BooleanOptionalAction, help="default: with --data"
+    )
+
+
+def pretrained(args: argparse.Namespace) -> bool:
+    return bool(args.data) if args.pretrained is None else args.pretrained
+
+
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")

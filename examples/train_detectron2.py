@@ -53,7 +53,7 @@ class StepLines(HookBase):
 
 def configure(args: argparse.Namespace, classes: int, output: Path) -> CfgNode:
     cfg = model_zoo.get_config(MODEL, trained=True)
-    if not args.pretrained:
+    if not flags.pretrained(args):
         cfg.MODEL.WEIGHTS = ""
         cfg.MODEL.PIXEL_STD = [58.0, 58.0, 58.0]
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -99,14 +99,10 @@ def main() -> None:
     parser.add_argument("--size", type=flags.size, default="1920x1080", help="of generated data")
     parser.add_argument("--angles", type=float, nargs=2, default=[-90.0, 90.0], metavar="DEGREES")
     parser.add_argument("--steps", type=flags.count, default=3)
-    parser.add_argument(
-        "--pretrained", action=argparse.BooleanOptionalAction, help="default: with --data"
-    )
+    flags.add_pretrained(parser)
     parser.add_argument("--resume", action="store_true", help="from the checkpoint in --output")
     parser.add_argument("settings", nargs="*", metavar="KEY VALUE", help="Detectron2's own")
     args = parser.parse_args()
-    if args.pretrained is None:
-        args.pretrained = bool(args.data)
     with flags.output_folder(args.output, own_data=bool(args.data)) as output:
         train(args, output)
 

@@ -42,8 +42,7 @@ def keep_size(part: nn.Module, dilation: int = 1) -> None:
 
 
 def build_model(classes: int, args: argparse.Namespace) -> FasterRCNN:
-    pretrained = bool(args.data) if args.pretrained is None else args.pretrained
-    net = timm.create_model("inception_resnet_v2", pretrained=pretrained)
+    net = timm.create_model("inception_resnet_v2", pretrained=flags.pretrained(args))
     stages = [*net.children()]
     first_stage = nn.Sequential(*stages[: stages.index(net.mixed_7a)])
     second_stage = nn.Sequential(net.mixed_7a, net.repeat_2, net.block8, net.conv2d_7b)
@@ -128,9 +127,7 @@ def main() -> None:
     parser.add_argument("--regions", type=flags.count, default=64, help="trained on per image")
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument(
-        "--pretrained", action=argparse.BooleanOptionalAction, help="default: with --data"
-    )
+    flags.add_pretrained(parser)
     parser.add_argument("--float64", action="store_true", help="to compare two runs closely")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()

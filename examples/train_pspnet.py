@@ -89,8 +89,7 @@ def train(args: argparse.Namespace, output: Path) -> None:
 
     meter = Meter()
     torch.manual_seed(0)
-    pretrained = bool(args.data) if args.pretrained is None else args.pretrained
-    model = build_model(pretrained).to(args.device).train()
+    model = build_model(flags.pretrained(args)).to(args.device).train()
     optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, steps, power=0.9)
     loader = DataLoader(scenes, args.batch, shuffle=True, drop_last=True, num_workers=args.workers)
@@ -119,9 +118,7 @@ def main() -> None:
     parser.add_argument("--batch", type=flags.count, default=8)
     parser.add_argument("--lr", type=float, default=0.01)
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument(
-        "--pretrained", action=argparse.BooleanOptionalAction, help="default: with --data"
-    )
+    flags.add_pretrained(parser)
     parser.add_argument("--float64", action="store_true", help="to compare two runs closely")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()

@@ -5,7 +5,7 @@ import math
 from fullres.sizes import GIB, format_size
 
 from .. import markdown
-from ..page import BEGIN, END
+from ..page import put_between_markers
 from .catalogue import ALL_PAIRS, CATALOGUE, GROUPS, LIBRARIES, group_of
 from .exactness import is_exact
 
@@ -74,9 +74,7 @@ def rewrite(path, results):
             "ran whole", "note",
         )  # fmt: skip
         parts += [f"### {title}", "\n".join([header, *map(_row, records, records.values())])]
-    before, _, rest = path.read_text("utf-8").partition(BEGIN)
-    body = "\n\n".join(parts)
-    path.write_text(f"{before}{BEGIN}\n\n{body}\n\n{END}{rest.partition(END)[2]}", "utf-8")
+    put_between_markers(path, "\n\n".join(parts))
 
 
 def _row(name, record):

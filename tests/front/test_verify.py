@@ -41,11 +41,11 @@ def plant(monkeypatch):
             return (first, *rest) if rest else first
 
         monkeypatch.setitem(RULES, op, wrong)
-        session._info_of.cache_clear()
+        session.info_of.cache_clear()
 
     yield planted
     monkeypatch.undo()
-    session._info_of.cache_clear()
+    session.info_of.cache_clear()
 
 
 def test_a_float32_model_agrees_in_float64(model, step):

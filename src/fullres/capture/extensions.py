@@ -54,11 +54,7 @@ class Extensions:
         with ExitStack() as during:
             with self._working(function.__name__) as engine:
                 storages = engine.storages
-                for tensor in tensors:
-                    storages.notice(tensor, activation=False)
-                slots = list({slot: None for t in tensors if (slot := storages.find(t))})
-                during.enter_context(storages.locked(slots))
-                engine.refiller.expose([slot for slot in slots if slot.value is not None])
+                slots = dict.fromkeys(during.enter_context(engine.refiller.exposed(tensors)))
                 for slot in slots:
                     storages.recall_loans(slot)
                 if guess := sum(slot.nbytes for slot in slots):  # of its results

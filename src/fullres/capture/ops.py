@@ -1,6 +1,7 @@
 """What capture needs to know about an op, worked out once from its schema."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -113,6 +114,9 @@ class OpInfo:
         if not self.written or (self.is_norm and not args[5]):
             return []
         return tensors_in(args[p] if p < len(args) else kwargs.get(n) for p, n in self.written)
+
+
+info_of = cache(OpInfo)
 
 
 def _functional_name(name: str) -> str:

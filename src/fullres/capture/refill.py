@@ -1,6 +1,7 @@
 """Brings hollow storages back: into memory, or on a CPU into a mapped file."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -83,10 +84,17 @@ class Refiller:
         self.copy(value, part := empty_in_layout(tensor, tensor.shape))
         return part
 
-    def expose(self, slots: Sequence[Slot]) -> None:
-        """Refill for a reader that needs an address but not memory, such as NumPy."""
-        for slot in slots:
-            self.refill([slot], anywhere=self.can_map and slot.nbytes > self.pool.limit // 4)
+    @contextmanager
+    def exposed(self, tensors: Sequence[Tensor]) -> Iterator[list[Slot]]:
+        """Refill for a reader that needs an address but not memory, such as NumPy. Meanwhile the
+        tensors' slots are not evicted."""
+        for tensor in tensors:
+            self.storages.notice(tensor, activation=False)
+        slots = [slot for slot in map(self.storages.find, tensors) if slot is not None]
+        with self.storages.locked(slots):
+            for slot in [slot for slot in slots if slot.value is not None]:
+                self.refill([slot], anywhere=self.can_map and slot.nbytes > self.pool.limit // 4)
+            yield slots
 
     def host_copy(self, slot: Slot) -> Tensor:
         """The bytes of a storage that stays hollow: in host memory, or else in a mapped file."""

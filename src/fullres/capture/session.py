@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import psutil
@@ -33,11 +32,10 @@ from .extensions import Extensions
 from .forking import Inheritance
 from .interrupts import Interrupts
 from .neighbours import ranks_here
-from .ops import Invocation, OpInfo
+from .ops import Invocation, info_of
 from .printing import corners
 from .replicas import real_gradients_for_ddp, replicas_in_turn
 
-_info_of = cache(OpInfo)
 _CONVOLUTION = torch.ops.aten.convolution.default
 SMALLEST_LIMIT = 32 * MIB  # below it, the interpreter's own ups and downs would use it all
 
@@ -168,7 +166,7 @@ class Session:
             op, args = _CONVOLUTION, args[:9]
         elif op is _CONVOLUTION and internals.is_tracing():
             return self._mode.call_traced(args)
-        info = _info_of(op)
+        info = info_of(op)
         if info.is_composite:
             return self._mode.call_composite(op, args, kwargs)
         engine = self.engine
@@ -250,12 +248,7 @@ class Session:
                         during.enter_context(internals.summarising())
                 if reads:
                     tensors = [engine.refiller.excerpt(tensor) for tensor in tensors]
-                for tensor in tensors:
-                    storages.notice(tensor, activation=False)
-                slots = [slot for slot in map(storages.find, tensors) if slot is not None]
-                during.enter_context(storages.locked(slots))
-                engine.refiller.expose([slot for slot in slots if slot.value is not None])
-                for slot in slots:
+                for slot in during.enter_context(engine.refiller.exposed(tensors)):
                     slot.pinned |= exports
                     if not reads:
                         storages.recall_loans(slot)
@@ -296,7 +289,7 @@ def _handle_joined(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str,
         return op(*args, **kwargs)
     engine = session.engine
     if engine is not None and engine.device.type != "cpu":
-        call = Invocation(_info_of(op), args, kwargs).locate(engine.storages)
+        call = Invocation(info_of(op), args, kwargs).locate(engine.storages)
         on_host = call.device.type == "cpu" and all(tensor.is_cpu for tensor in call.tensors)
         if on_host and not call.slots:  # a loader must not wait for the GPU's work
             return op(*args, **kwargs)

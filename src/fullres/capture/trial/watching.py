@@ -2,13 +2,10 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from .. import internals
-from ..ops import Invocation, OpInfo
-
-_info_of = cache(OpInfo)
+from ..ops import Invocation, info_of
 
 
 def run(call: Invocation) -> Any:
@@ -25,7 +22,7 @@ def watching(
             return NotImplemented
         if os.getpid() != process:  # a forked loader
             return op(*args, **kwargs)
-        info = _info_of(op)
+        info = info_of(op)
         if info.is_composite:
             return mode.call_composite(op, args, kwargs)
         return (on_view if info.is_view else on_op)(Invocation(info, args, kwargs))
