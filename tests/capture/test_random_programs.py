@@ -1,5 +1,6 @@
 """Seeded random programs against plain PyTorch. FULLRES_PROGRAMS=100000 makes it a long run."""
 
+import gc
 import os
 import random
 
@@ -22,18 +23,19 @@ class Program:
         shape = [self.rng.randint(*bounds) for bounds in ((1, 2), (2, 4), (5, 10), (5, 10))]
         layout = self.rng.choice(["contiguous", "channels_last", "transposed"])
         self.variables = [in_layout(self.leaf(*shape), layout) * 1]
+        self.nbytes = self.variables[0].nbytes
 
     def run(self):
         kinds = [self.compute] * 6 + [self.view, self.view, self.write, self.write]
         kinds += [self.delete, self.observe, self.backward, self.update]
-        for _ in range(self.rng.randint(4, 22)):
+        for _ in range(self.rng.randint(3, self.rng.choices([8, 22], [9, 1])[0])):
             try:
                 result = self.rng.choice(kinds)(self.rng.choice(self.variables))
             except RuntimeError as error:
                 if not any(words in str(error) for words in REFUSALS):
                     raise
                 result = self.seen.append(torch.tensor(-1.0))
-            if result is not None and 0 < result.numel() < 3000:
+            if result is not None and 0 < result.nbytes <= 3 * self.nbytes:
                 self.variables.append(result)
         return [t.detach() for t in self.variables + self.seen] + [t.grad for t in self.leaves]
 
@@ -128,9 +130,13 @@ REFUSALS = ("inplace", "in-place", "more than one element of the written-to tens
 
 
 def compare(seed):
-    want, rng = Program(seed).run(), random.Random(-seed)
-    (tile,) = rng.choices([100, 300, 700, 1500], [1, 3, 8, 8])  # small ones take longer
-    with tiled(tile, room=rng.choice([None, 0, 2000, 20_000])) as run:
+    plain, rng = Program(seed), random.Random(-seed)
+    want = plain.run()
+    # Some in-place writes make autograd leak a tensor, which each later budget would take in.
+    gc.collect()
+    gc.freeze()
+    (pieces,) = rng.choices([2, 4, 8, 32], [60, 30, 9, 1])  # the time grows with their number
+    with tiled(plain.nbytes * 4 // (3 * pieces), room=rng.choice([None, 0, 2000, 20_000])) as run:
         got = Program(seed).run()
     torch.testing.assert_close(
         got, want, rtol=1e-7, atol=1e-8, msg=lambda text: f"program {seed}: {text}"

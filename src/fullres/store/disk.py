@@ -18,8 +18,9 @@ from ..geometry import Interval
 from ..sizes import format_size
 from .extents import Extents
 from .folder import Folder
+from .tier import Transfer
 from .tiles import address_of
-from .worker import Job, Worker
+from .worker import Worker
 
 _REMEMBERED = 512e6  # bytes
 _ADVISED = 1 << 20  # Linux cuts longer advice down to what the device takes in one request
@@ -47,7 +48,7 @@ class Disk:
     def bytes_per_second(self) -> float:
         return self._timed_bytes / self._timed_seconds
 
-    def write(self, *pieces: Tensor) -> tuple[Record, Job]:
+    def write(self, *pieces: Tensor) -> tuple[Record, Transfer]:
         nbytes = sum(piece.numel() for piece in pieces)
         missing = Extents.rounded(nbytes) - self.extents.available
         if missing > 0:
@@ -56,7 +57,7 @@ class Disk:
         self.written += nbytes
         return record, self._worker.start(partial(self._write, record, pieces), nbytes)
 
-    def read(self, ticket: Record, *pieces: Tensor) -> Job:
+    def read(self, ticket: Record, *pieces: Tensor) -> Transfer:
         nbytes = sum(piece.numel() for piece in pieces)
         return self._worker.start(partial(self._read, ticket, pieces), nbytes)
 

@@ -24,7 +24,7 @@ from ..geometry import Interval
 from ..sizes import MIB, format_size
 from .disk import Disk, Record
 from .extents import Extents
-from .worker import Job
+from .tier import Transfer
 
 SLAB = 64 * MIB  # a power of two, to which PyTorch's pinned allocator would round it anyway
 SMALLEST_SLAB = 2 * MIB  # a block takes one copy for each slab that it touches
@@ -81,7 +81,7 @@ class Host:
         self.extents = Extents()  # addresses run through the slabs, one after the other
         self._parcels: dict[Parcel, None] = {}  # those in the slabs, the oldest first
         self._retired: deque[tuple[Event, list[Interval]]] = deque()
-        self._sinking: tuple[Parcel, Job] | None = None
+        self._sinking: tuple[Parcel, Transfer] | None = None
         self._rate = 0.0
 
     @property

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import SpillError
 from ..sizes import KIB
+from .tier import Transfer
 
 _TINY = 128 * KIB  # moves in less time than it takes to wake a thread
 _WINDOW = 0.1  # seconds. Windows counts a thread's time in ticks of 16 ms.
@@ -27,6 +28,20 @@ class Job:
         self._future.result()
 
 
+class Finished:
+    """A job that ran at once. Its error waits for `wait`, as that of any other does."""
+
+    def __init__(self, error: SpillError | None) -> None:
+        self._error = error
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
 class Worker:
     """A transfer that the page cache serves is a copy, so it needs a core. If the kernels use every
     core, a thread that takes one stalls them all, and its data arrives in the wrong cache."""
@@ -37,22 +52,20 @@ class Worker:
         self._last: Future[None] | None = None
         self._elapsed = self._busy = self._resting_until = 0.0
 
-    def start(self, work: Callable[[], None], nbytes: int) -> Job:
+    def start(self, work: Callable[[], None], nbytes: int) -> Transfer:
         if not self._suits_the_caller(nbytes):
             try:
                 self._last = self._thread.submit(work)
                 return Job(self._last)
             except RuntimeError:  # Python drains and ends the thread before it runs exit handlers
                 pass
-        future: Future[None] = Future()
         began, busy = time.perf_counter(), time.thread_time()
         try:
             work()
-            future.set_result(None)
         except SpillError as error:
-            future.set_exception(error)
+            return Finished(error)
         self._note(time.perf_counter() - began, time.thread_time() - busy)
-        return Job(future)
+        return Finished(None)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
