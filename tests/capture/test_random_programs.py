@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from harness import in_layout, randn, tiled
 
-PROGRAMS = int(os.environ.get("FULLRES_PROGRAMS", 75))
+PROGRAMS = int(os.environ.get("FULLRES_PROGRAMS", 300))
 FIRST = int(os.environ.get("FULLRES_FIRST_PROGRAM", 0))
 BATCH = 25
 
@@ -20,8 +20,9 @@ class Program:
     def __init__(self, seed):
         self.rng, self.leaves, self.seen = random.Random(seed), [], []
         torch.manual_seed(seed)
-        shape = [self.rng.randint(*bounds) for bounds in ((1, 2), (2, 4), (5, 10), (5, 10))]
-        layout = self.rng.choice(["contiguous", "channels_last", "transposed"])
+        batch = random.Random(seed // BATCH)  # so that most ops' shapes have been predicted before
+        shape = [batch.randint(*bounds) for bounds in ((1, 2), (2, 4), (5, 10), (5, 10))]
+        layout = batch.choice(["contiguous", "channels_last", "transposed"])
         self.variables = [in_layout(self.leaf(*shape), layout) * 1]
         self.nbytes = self.variables[0].nbytes
 

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -30,11 +30,8 @@ class Extensions:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         with self._patches, wrapped(ExtensionFileLoader, "exec_module", self._load):
-            for module in list(sys.modules.values()):
-                # Not a subclass, which may import something when it is asked for an attribute.
-                plain = type(module) is ModuleType
-                if plain and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
-                    self._guard(module)
+            for module in _loaded(len(sys.modules), next(reversed(sys.modules))):
+                self._guard(module)
             yield
 
     def _load(self, load: Any, loader: ExtensionFileLoader, module: ModuleType) -> None:
@@ -65,6 +62,14 @@ class Extensions:
             for tensor in tensors_in((returned,)):
                 storages.notice(tensor, activation=True)
         return returned
+
+
+@lru_cache(maxsize=1)
+def _loaded(count: int, newest: str) -> list[ModuleType]:
+    """Cached until the next import, since a budget may be entered at every step."""
+    # Not a subclass, which may import something when it is asked for an attribute.
+    plain = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    return [m for m in plain if isinstance(vars(m).get("__loader__"), ExtensionFileLoader)]
 
 
 @cache

@@ -119,38 +119,33 @@ class Sweep:
         return first, True
 
     def _order(self, needed: Collection[Value], tile: int) -> list[Task]:
-        """Kept stages advance as early as their inputs allow, the others only when read.
+        """Kept stages and sums advance as early as their inputs allow, the others only when read.
 
         A stage that reads only stored values advances evenly, from time 0 to time 1.
         """
         makers: dict[Block, Task] = {}
         earlier: dict[int, list[Task]] = {}  # by a task's id: the tasks that it waits for
         ready: dict[Block, float] = {}
-        goals: list[tuple[float, int, Task]] = []
+        eager: list[tuple[float, int, Task]] = []
         for stage in self.stages:
             blocks, time = self.results[stage.value].blocks, 0.0
-            for done, index in enumerate(stage.grid.indices(_traversal(stage, tile)), 1):
+            is_kept, tiles = stage.value in self.kept, len(stage.grid)
+            shrinks = len(self.results[stage.value].grid) < tiles and stage.value.nbytes <= tile
+            for done, index in enumerate(stage.grid.indices(_traversal(stage, tile))):
                 result = blocks[index[: stage.value.rank]]
-                reads = self._reads(stage, index, needed) + [result] * (result in makers)
+                reads = [result] * (result in makers) + self._reads(stage, index, needed)
                 task = Task(stage, index, result, reads)
                 earlier[id(task)] = [makers[block] for block in reads if block in makers]
-                time = max(time, done / len(stage.grid), *[ready.get(b, 0) for b in reads])
+                time = max(time, done / tiles, *[ready.get(b, 0) for b in reads])
                 makers[result], ready[result] = task, time
-                if stage.value in self.kept:
-                    goals.append((time, len(goals), task))
+                if is_kept or shrinks:
+                    eager.append((time, len(eager), task))
+                if is_kept:
                     self.lasting.add(result)
-        ordered: list[Task] = []
-        for _, _, goal in sorted(goals):
-            stack = [goal]
-            while stack:
-                waiting = earlier.get(id(stack[-1]))
-                if waiting:
-                    stack.append(waiting.pop(0))
-                    continue
-                task = stack.pop()
-                if earlier.pop(id(task), None) is not None:
-                    ordered.append(task)
-        return ordered
+        goals = [task for _, _, task in sorted(eager)]
+        useful = _depth_first([task for task in goals if task.stage.value in self.kept], earlier)
+        wanted = set(map(id, useful))
+        return _depth_first([task for task in goals if id(task) in wanted], earlier)
 
     def _reads(self, stage: Stage, index: Index, needed: Collection[Value]) -> list[Block]:
         reads: dict[Block, None] = {}
@@ -162,6 +157,21 @@ class Sweep:
                 if value in needed:
                     self.lasting.update(blocks)
         return list(reads)
+
+
+def _depth_first(goals: list[Task], earlier: dict[int, list[Task]]) -> list[Task]:
+    """The goals in turn, each after the tasks that it waits for."""
+    ordered: list[Task] = []
+    seen: set[int] = set()
+    stack = [(goal, False) for goal in reversed(goals)]
+    while stack:
+        task, is_ready = stack.pop()
+        if is_ready:
+            ordered.append(task)
+        elif id(task) not in seen:
+            seen.add(id(task))
+            stack += [(task, True), *[(other, False) for other in reversed(earlier[id(task)])]]
+    return ordered
 
 
 def _traversal(stage: Stage, tile: int) -> list[int]:
