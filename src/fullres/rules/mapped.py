@@ -31,10 +31,11 @@ class Mapped(Recipe):
         merge: Callable[[Tensor, Tensor], Tensor] | None = None,
         temporaries: float = 1,
         setup: int = 0,
+        overwrites: bool = False,
     ) -> None:
         self.kernel, self.shape, self.entire, self.boxed = kernel, shape, entire, boxed
         self.inner, self.heavy, self.flops = inner, heavy or bool(inner), flops
-        self.setup = setup
+        self.setup, self.overwrites = setup, overwrites
         self._merge, self._temporaries = merge, temporaries
         domain = shape + inner
         if order is None:
@@ -58,6 +59,9 @@ class Mapped(Recipe):
             wanted = [box[a] if a in self.entire else (0, n) for a, n in enumerate(tile.shape)]
             tile = crop(tile, tuple(wanted))
         return tile
+
+    def compute_into(self, spare: Tensor, *tiles: Tensor) -> Tensor:
+        return self.kernel(*tiles, out=spare)
 
     def merge(self, total: Tensor, part: Tensor) -> None:
         if self._merge:
@@ -96,11 +100,16 @@ def trailing(value: Value, rank: int) -> range:
 
 
 def elementwise(
-    kernel: Kernel, *inputs: Value, dtype: torch.dtype | None = None, temporaries: float = 0.5
-) -> Value:
+    kernel: Kernel, *inputs: Value, dtype: torch.dtype | None = None, temporaries: float = 0.5,
+    overwrites: bool = False,
+) -> Value:  # fmt: skip
+    """With `overwrites`, the kernel also takes `out`, which is one of its tiles."""
     shape = broadcast_shape([value.shape for value in inputs])
     axes = [trailing(value, len(shape)) for value in inputs]
-    return mapped(kernel, shape, dtype or inputs[0].dtype, inputs, axes, temporaries=temporaries)
+    dtype = dtype or inputs[0].dtype
+    return mapped(
+        kernel, shape, dtype, inputs, axes, temporaries=temporaries, overwrites=overwrites
+    )
 
 
 def along(

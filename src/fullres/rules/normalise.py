@@ -20,15 +20,22 @@ def _linear(factors: Value, *inputs: Value) -> Value:
     """`factors[0] + factors[1] * inputs[0] + ...`, in the type of the first input."""
     dtype = inputs[0].dtype
 
-    def kernel(shift: Tensor, scale: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
-        y = torch.addcmul(along_rows(shift, x), x, along_rows(scale, x))
+    def kernel(shift: Tensor, scale: Tensor, x: Tensor, *rest: Tensor, out: Any = None) -> Tensor:
+        if rest and out is rest[1]:  # then it must be read first
+            scale, x, rest = rest[0], out, (scale, x)
+        out = out if out is x else None
+        y = torch.addcmul(along_rows(shift, x), x, along_rows(scale, x), out=out)
         if rest:
             y.addcmul_(rest[1], along_rows(rest[0], y))
         return y.to(dtype)
 
     shift, *scales = unbind(factors)
     pairs = [value for pair in zip(scales, inputs) for value in pair]
-    return elementwise(kernel, shift, *pairs, dtype=dtype, temporaries=0.5 * (wide(dtype) != dtype))
+    half = wide(dtype) != dtype
+    return elementwise(
+        kernel, shift, *pairs, dtype=dtype, temporaries=0.5 * half,
+        overwrites=not half and all(value.dtype == dtype for value in inputs),
+    )  # fmt: skip
 
 
 def _factors(

@@ -1,6 +1,7 @@
 """Ops whose every output element depends on the same element of each input."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .indexing import expand
 from .mapped import cast, elementwise, filled
-from .registry import Call, Op, require, rule
+from .registry import Call, Op, aten, require, rule
 from .value import Value
 
 # What `torch.Tag.pointwise` misses, and what it has wrong.
@@ -28,16 +29,35 @@ _DIVISIONS = {"div", "floor_divide", "fmod", "remainder"}
 LIKES = {"empty_like", "full_like", "ones_like", "zeros_like"}
 
 
+# The commonest ops, in a form that can write over an operand.
+_WITH_OUT: dict[Op, Op] = {
+    aten.add.Tensor: torch.add,
+    aten.sub.Tensor: torch.sub,
+    aten.mul.Tensor: torch.mul,
+    aten.div.Tensor: torch.div,
+    aten.neg.default: torch.neg,
+    aten.exp.default: torch.exp,
+    aten.sigmoid.default: torch.sigmoid,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.relu.default: partial(torch.clamp_min, min=0),
+    aten.threshold_backward.default: lambda *args, out=None: (
+        aten.threshold_backward.default(*args)
+        if out is None
+        else aten.threshold_backward.grad_input(*args, grad_input=out)
+    ),
+}
+
+
 def on_tiles(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Tensor]:
     """`op` as a function of tiles, one for each value in `args`. It keeps none of the values."""
     places = [i for i, argument in enumerate(args) if isinstance(argument, Value)]
     template = [None if isinstance(argument, Value) else argument for argument in args]
 
-    def kernel(*tiles: Tensor) -> Tensor:
+    def kernel(*tiles: Tensor, **out: Tensor) -> Tensor:
         arguments = template.copy()
         for place, tile in zip(places, tiles):
             arguments[place] = tile
-        return op(*arguments, **kwargs)
+        return op(*arguments, **kwargs, **out)
 
     return kernel
 
@@ -49,14 +69,13 @@ def values_in(args: tuple[Any, ...]) -> list[Value]:
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> Value:
     """The rule of every op that is tagged pointwise, or listed above."""
     require(not values_in(tuple(kwargs.values())))
-    kernel, dtype, default = (
-        on_tiles(call.op, args, kwargs),
-        call.result.dtype,
-        torch.get_default_dtype(),
-    )
-    inputs = values_in(args)
+    inputs, dtype = values_in(args), call.result.dtype
+    alike = dtype.is_floating_point and all(value.dtype == dtype for value in inputs)
+    if alike and call.op in _WITH_OUT and isinstance(args[0], Value):
+        return elementwise(on_tiles(_WITH_OUT[call.op], args, kwargs), *inputs, overwrites=True)
+    kernel = on_tiles(call.op, args, kwargs)
     if dtype.is_floating_point and not any(v.dtype.is_floating_point for v in inputs):
-        kernel = _with_default_dtype(kernel, default)
+        kernel = _with_default_dtype(kernel, torch.get_default_dtype())
     value = elementwise(lambda *tiles: kernel(*tiles).to(dtype), *inputs, dtype=dtype)
     if call.name in _DIVISIONS and not dtype.is_floating_point and isinstance(args[1], Value):
         call.urgent.append(value)  # an integer division by zero raises

@@ -29,6 +29,7 @@ class Recipe:
     heavy = False  # too costly to compute once per reader
     free = False  # only picks or renames elements
     constant = False  # read whole by every tile of its reader, so worth preparing once
+    overwrites = False  # has `compute_into`
     flops = 0.0
     setup = 0  # bytes that a tile costs whatever its size, such as weights to rearrange
 
@@ -41,6 +42,11 @@ class Recipe:
 
         An input that `needs` left out has None for its tile.
         """
+        raise NotImplementedError
+
+    def compute_into(self, spare: Tensor, *tiles: Tensor) -> Tensor:
+        """Like `compute`, but over one of `tiles`, which is dense, of the result's shape and type,
+        and shares no memory with the others. Memory that was just read is still in the cache."""
         raise NotImplementedError
 
     def sliced(self, value: "Value", box: Box) -> "Value | None":

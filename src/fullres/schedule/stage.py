@@ -1,11 +1,12 @@
 """A stage computes one value tile by tile, with the cheap recipes before it fused in."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..geometry import Box, Grid, volume
+from ..geometry import Box, Grid, is_dense, volume
 from ..rules.value import Value
 from ..store.stored import Borrowed, Stored
 from ..store.tiles import memory_key
@@ -61,21 +62,51 @@ class Stage:
         """The tile, and whether its memory is its own."""
         tiles: list[Any] = []
         last, borrowed = _last_readers(steps), set()
+        private = _read_once_to_overwrite(steps)  # less those that turn out to share memory
         for place, (value, box, arguments) in enumerate(steps):
             if arguments is None:
                 source = self.source(value)
                 assert source is not None
                 tile = source.read(box)
-                if not self.recipe.heavy:
+                if not self.recipe.heavy and not source.copies(box):
                     borrowed.add(memory_key(tile))
+                if place in private and not source.copies(box):
+                    private.remove(place)
             else:
                 assert value.recipe is not None
-                tile = value.recipe.compute(box, *_picked(tiles, arguments))
+                operands = _picked(tiles, arguments)
+                if spare := [tiles[a] for a in arguments if a in private and a is not None]:
+                    tile = value.recipe.compute_into(spare[0], *operands)
+                else:
+                    tile = value.recipe.compute(box, *operands)
+                    if place in private and not _is_new(tile, operands):
+                        private.remove(place)
+                del operands, spare
                 for a in arguments:
                     if a is not None and last[a] == place:
                         tiles[a] = None  # so that the next result reuses memory still in cache
             tiles.append(tile)
         return tile, memory_key(tile) not in borrowed
+
+
+def _read_once_to_overwrite(steps: list[Step]) -> set[int]:
+    """The steps whose only reader could put its result in their place."""
+    readings = Counter(a for step in steps for a in step.arguments or ())
+    found = set()
+    for value, box, arguments in steps:
+        if arguments is not None and value.recipe and value.recipe.overwrites:
+            for a in arguments:
+                if a is not None and readings[a] == 1:
+                    source, held, parts = steps[a]
+                    is_view = parts is not None and source.recipe and source.recipe.free
+                    if (source.dtype, held) == (value.dtype, box) and not is_view:
+                        found.add(a)
+    return found
+
+
+def _is_new(tile: Tensor, operands: list[Tensor | None]) -> bool:
+    others = [memory_key(operand) for operand in operands if operand is not None]
+    return is_dense(tile.shape, tile.stride()) and memory_key(tile) not in others
 
 
 def _picked(tiles: list[Any], places: list[int | None]) -> list[Any]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..geometry import Box, Index
 from ..rules.value import Value
-from ..store.pool import Block, Pool
+from ..store.blocks import Block
+from ..store.pool import Pool
 from ..store.shortage import Shortage
 from ..store.stored import Stored
 from .graph import is_wanted, pending

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..geometry import Box, Grid, Index, channels_last, extent, overlap, relative, whole
 from ..sizes import MIB
-from .pool import Block, Pool
+from .blocks import Block
+from .pool import Pool
 from .tiles import crop, empty_in_layout
 
 
@@ -20,6 +21,9 @@ class Borrowed:
 
     def read(self, box: Box) -> Tensor:
         return crop(self.tensor, box)
+
+    def copies(self, box: Box) -> bool:
+        return False
 
     def boxes(self) -> list[Box]:
         return [whole(self.tensor.shape)]
@@ -62,6 +66,10 @@ class Stored:
             crop(tile, relative(part, box)).copy_(piece)
         assert tile is not None
         return tile
+
+    def copies(self, box: Box) -> bool:
+        """Whether `read` gives a new tensor, which is the caller's to write to after all."""
+        return any(len(span) > 1 for span in self.grid.spans(box))
 
     def boxes(self) -> list[Box]:
         """The boxes that can be read without a copy, those in memory first."""
