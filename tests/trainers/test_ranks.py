@@ -121,6 +121,16 @@ def test_a_child_that_trains_alone_takes_the_budget(tmp_path):
     assert "mul" in log
 
 
+def test_a_childs_report_names_its_failure(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\ntorch.optim.SGD([torch.ones(1)], 1)\n1 / 0")
+    (tmp_path / "start.py").write_text(
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])"
+    )
+    python(*RUN, "start.py", cwd=tmp_path)
+    (path,) = tmp_path.glob("run.pid*.json")
+    assert fullres.Report.load(path).failure == "ZeroDivisionError: division by zero"
+
+
 def test_ranks_share_what_is_free(monkeypatch):
     monkeypatch.setattr("fullres.store.gauge.ProcessGauge.spare", lambda self: 4000 << 20)
     limits = []

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..geometry import dense_strides, is_dense
 from ..rules.mapped import elementwise
 from ..rules.masks import Counting
-from ..rules.registry import TAKING_EMPTY, Call, Layout, Rule, Unsupported, require
+from ..rules.registry import Call, Layout, Rule, Unsupported, empty_argument, require
 from ..rules.value import Value
 from ..schedule.graph import pending
 from .counting import count_and_finish
@@ -43,10 +43,7 @@ def build(
 
     def value_of(tensor: Tensor) -> Value | None:
         if not tensor.numel():
-            if rule in TAKING_EMPTY:
-                return Value(tensor.shape, tensor.dtype)
-            require(info.takes_empty)
-            return None
+            return empty_argument(rule, tensor)
         value = storages.value_of(tensor)
         if tensor.device != device and info.name in ("copy", "_to_copy"):
             # Pageable memory is staged before the call returns. Pinned memory is read later.

@@ -24,12 +24,6 @@ _DRAWS = {
     "rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "uniform", "normal",
     "random", "bernoulli", "native_dropout",
 }  # fmt: skip
-_TAKE_EMPTY = {
-    "cat",
-    "log_sigmoid_backward",
-    "native_batch_norm_backward",
-    "cudnn_batch_norm_backward",
-}
 
 
 class OpInfo:
@@ -69,7 +63,6 @@ class OpInfo:
             name.startswith("new_") or name.endswith("_like") or name in _STATISTICS_MERGERS
         )
         self.takes_storage = any(str(argument.type) == "Storage" for argument in schema.arguments)
-        self.takes_empty = name in _TAKE_EMPTY or name.startswith("_scaled_dot_product")
         self.returns_tensors = any("Tensor" in str(r.type) for r in schema.returns)
         self.functional = _functional_twin(op, self.name) if self.in_place else op
         self.is_pointwise = namespace == "aten" and self._is_pointwise()

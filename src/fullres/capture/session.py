@@ -187,6 +187,8 @@ class Session:
             except FullresError:
                 self._complained = True
                 raise
+            except KeyboardInterrupt as interrupt:  # the engine's frames would bury the user's
+                raise interrupt.with_traceback(None) from None
             finally:
                 self._inside -= 1
                 self._interrupts.release()
@@ -204,6 +206,8 @@ class Session:
                 yield engine
             except Shortage as shortage:
                 raise budget_error(engine.storages, shortage, what) from None
+            except KeyboardInterrupt as interrupt:
+                raise interrupt.with_traceback(None) from None
             finally:
                 self._inside -= 1
                 self._interrupts.release()

@@ -19,6 +19,11 @@ from ..capture.patching import wrap
 _ORDERS = "FULLRES_RUN"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _REIMPORT = "<module>", "__mp_main__"
+_LAUNCHERS = (  # the variables in which each gives the number of processes, and this one's rank
+    ("WORLD_SIZE", "RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+)
 
 
 class _Process:
@@ -54,15 +59,17 @@ def only_launched() -> bool:
 
 
 def own_rank() -> int | None:
-    """Also after the group has been destroyed."""
-    return _Process.rank
-
-
-def signed(report: object) -> str:
-    """A report that says whose it is, if there may be several."""
-    rank = _Process.rank if _Process.rank is not None else os.environ.get("RANK")
-    text = str(report)
-    return text if rank is None else text.replace("fullres:", f"fullres, rank {rank}:", 1)
+    """None for a lone process. It is still known after the group has been destroyed."""
+    if _Process.rank is not None:
+        return _Process.rank
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    for size, rank in _LAUNCHERS:
+        size, rank = os.environ.get(size, ""), os.environ.get(rank, "")
+        if size.isdecimal() and rank.isdecimal() and int(size) > 1:
+            return int(rank)
+    return None
 
 
 def await_training() -> None:
@@ -133,8 +140,15 @@ def _end(run: Any, exits: ExitStack, stderr: TextIO | None) -> None:
     from .report import ending
 
     exits.close()
-    report = ending.final_report(run, sys.argv[0] if sys.argv else "", None)
-    lines = [signed(report), *ending.deliver(report, _Process.rank, is_child=True), ""]
-    with suppress(AttributeError, OSError, ValueError):
-        stderr.write("\n".join(lines))  # type: ignore[union-attr]  # in one piece
-        stderr.flush()  # type: ignore[union-attr]
+    report = ending.final_report(run, sys.argv[0] if sys.argv else "", _failure())
+    ending.announce(report, stderr, own_rank(), is_child=True)
+
+
+def _failure() -> str | None:
+    """At exit: the error that `multiprocessing` is still handling, or that Python has printed."""
+    import traceback
+
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):  # PyTorch's `spawn` turns an error into one
+        error = (error.__context__ or error) if error.code else None
+    return None if error is None else "".join(traceback.format_exception_only(error)).strip()

@@ -3,8 +3,6 @@
 import argparse
 import os
 import sys
-from contextlib import suppress
-from typing import TextIO
 
 from . import budget_options, ranks, target
 from .frameworks import OtherFrameworks
@@ -45,8 +43,8 @@ def main(args: argparse.Namespace) -> int:
         if ranks.only_launched() and not report.ops_tiled:
             return outcome.conclude()
         # The first notice is far up in the log by now.
-        summary = others.notice if others.notice and not report.ops_tiled else ranks.signed(report)
-        _say_last("\n".join([summary, *ending.deliver(report, ranks.own_rank())]), stderr)
+        notice = None if report.ops_tiled else others.notice
+        ending.announce(report, stderr, ranks.own_rank(), instead=notice)
     return outcome.conclude()
 
 
@@ -56,12 +54,3 @@ def _failure(outcome: Outcome) -> str | None:
     if outcome.error:
         return outcome.error
     return f"The program ended with status {outcome.status}." if outcome.status else None
-
-
-def _say_last(text: str, stderr: TextIO | None) -> None:
-    """A stream that is closed or broken must not change the program's exit status."""
-    with suppress(AttributeError, OSError, ValueError):
-        sys.stdout.flush()  # both may lead to one log
-    if stderr is not None:
-        with suppress(OSError, ValueError):
-            print(text + "\n", end="", file=stderr, flush=True)  # in one piece, among other ranks

@@ -14,12 +14,13 @@ from .registry import Call, Layout, require, rule
 from .value import Value, wide
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_OPS = [f"_scaled_dot_product_{name}{end}" for name in _KERNELS for end in ("", "_backward")]
 _MASKS = ("attn_mask", "attn_bias")
 _SEQUENCES = ("query", "key", "value", "out", "grad_out", "grad_out_")
 _PER_HEAD = {"logsumexp", *_SEQUENCES, *_MASKS}
 
 
-@rule(*[f"_scaled_dot_product_{name}{end}" for name in _KERNELS for end in ("", "_backward")])
+@rule(*_OPS, empty="as None")
 def attention(call: Call, *args: Any, **kwargs: Any) -> tuple[Value | None, ...]:
     """All these ops have their samples and heads on the first two axes of arguments and results.
 

@@ -151,7 +151,7 @@ def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Any:
     return Subscript(call, x.shape, indices, wraps=True).read(x)
 
 
-@rule("index_put", "_index_put_impl", "_unsafe_index_put", last_resort=True, takes_empty=True)
+@rule("index_put", "_index_put_impl", "_unsafe_index_put", last_resort=True, empty="as a value")
 def index_put(
     call: Call, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool,
     unsafe: bool = False,
@@ -262,7 +262,7 @@ def _boxes_in(rois: Tensor, samples: Interval) -> tuple[Tensor, Tensor]:
     return rois, inside
 
 
-@rule("torchvision::_roi_align_backward", last_resort=True, takes_empty=True)
+@rule("torchvision::_roi_align_backward", last_resort=True, empty="as a value")
 def roi_align_backward(call: Call, grad: Value, boxes: Value, *options: Any) -> Value:
     op, shape = call.op, call.result.shape
     if not grad.numel:  # a level of a pyramid that got no box

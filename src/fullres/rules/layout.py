@@ -14,7 +14,7 @@ from .taps import Taps, tapped
 from .value import Recipe, Value
 
 
-@rule("cat")
+@rule("cat", empty="as None")
 def cat(call: Call, values: Sequence[Value | None], dim: int) -> Value:
     parts = [cast(value, call.result.dtype) for value in values if value is not None]
     return join(parts, dim % parts[0].rank)

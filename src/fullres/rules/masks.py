@@ -137,7 +137,7 @@ def masked_select(call: Call, x: Value, mask: Value) -> Counting:
     return read(expand(x, shape), expand(mask, shape))
 
 
-@rule("masked_scatter", last_resort=True, takes_empty=True)
+@rule("masked_scatter", last_resort=True, empty="as a value")
 def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Counting:
     require(mask.dtype == torch.bool and source.dtype == x.dtype and _broadcasts(mask, x.shape))
 

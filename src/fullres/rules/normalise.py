@@ -119,7 +119,7 @@ def _moving_average(old: Value, new: Value, scale: float, momentum: float) -> Va
     )  # fmt: skip
 
 
-@rule("native_batch_norm_backward")
+@rule("native_batch_norm_backward", empty="as None")
 def batch_norm_backward(
     call: Call, grad: Value, x: Value, weight: Any, running_mean: Any, running_var: Any,
     saved_mean: Any, saved_rstd: Any, training: bool, eps: float, wanted: Any = None,
@@ -137,7 +137,7 @@ def batch_norm_backward(
     return _results(call, grad_x, elementwise(torch.mul, centred, rstd), plain)
 
 
-@rule("cudnn_batch_norm_backward", "miopen_batch_norm_backward")
+@rule("cudnn_batch_norm_backward", "miopen_batch_norm_backward", empty="as None")
 def vendor_batch_norm_backward(
     call: Call, x: Value, grad: Value, *rest: Any
 ) -> tuple[Value | None, ...]:

@@ -156,7 +156,7 @@ def log_sigmoid(call: Call, x: Value) -> tuple[Value, Value | None]:
     )
 
 
-@rule("log_sigmoid_backward")
+@rule("log_sigmoid_backward", empty="as None")
 def log_sigmoid_backward(call: Call, grad: Value, x: Value, buffer: Value | None) -> Value:
     return elementwise(lambda g, t: t.neg().sigmoid_() * g, grad, x)
 

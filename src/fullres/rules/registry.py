@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -17,8 +17,9 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 # Tiling these saves memory but no time, so they run whole when that is comfortable.
 LAST_RESORT: set[str] = set()
-# These get a value for a tensor without elements too. It has a shape, and must never be read.
-TAKING_EMPTY: set[Rule] = set()
+# What a rule gets for a tensor without elements. Such a value has a shape, and must never be read.
+Empty = Literal["refused", "as None", "as a value"]
+_EMPTY: dict[Rule, Empty] = {}
 
 
 class Unsupported(Exception):
@@ -47,7 +48,7 @@ class Call:
         return self.results[0]
 
 
-def rule(*names: str, last_resort: bool = False, takes_empty: bool = False) -> Callable[[R], R]:
+def rule(*names: str, last_resort: bool = False, empty: Empty = "refused") -> Callable[[R], R]:
     """Register `function(call, *arguments)` for ops, named as "sum" or as "max.dim".
 
     It gets every argument of the schema, with values in place of tensors, and returns a value for
@@ -55,8 +56,7 @@ def rule(*names: str, last_resort: bool = False, takes_empty: bool = False) -> C
     """
 
     def register(function: R) -> R:
-        if takes_empty:
-            TAKING_EMPTY.add(function)
+        _EMPTY[function] = empty
         for name in names:
             qualified = name if "::" in name else f"aten::{name}"
             RULES[qualified] = function
@@ -65,6 +65,12 @@ def rule(*names: str, last_resort: bool = False, takes_empty: bool = False) -> C
         return function
 
     return register
+
+
+def empty_argument(function: Rule, tensor: torch.Tensor) -> Value | None:
+    empty = _EMPTY.get(function, "refused")
+    require(empty != "refused")
+    return Value(tensor.shape, tensor.dtype) if empty == "as a value" else None
 
 
 def require(condition: object) -> None:

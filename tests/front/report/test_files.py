@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fullres import FullresError, Report
+from fullres.front.ranks import own_rank
 from fullres.front.report import ending, files
 
 SAMPLE = Path(__file__).with_name("format1.json")
@@ -102,6 +103,6 @@ def test_a_name_is_checked_ahead(tmp_path, monkeypatch, name, message):
 def test_each_rank_has_its_own_file(tmp_path, monkeypatch, variables, name):
     monkeypatch.setattr(os, "environ", dict(variables))
     ending.request(str(tmp_path / "r.json"))
-    (line,) = ending.deliver(Report.load(SAMPLE))
+    (line,) = ending.deliver(Report.load(SAMPLE), own_rank())
     assert os.listdir(tmp_path) == [name]
     assert line.endswith(name)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from ...rules.registry import Call, Unsupported
+from ...rules.registry import Call, Unsupported, empty_argument
 from ...rules.value import Value
 from ..ops import Invocation, OpInfo, map_tensors
 from ..predict import Prediction
@@ -48,23 +48,18 @@ def unsplit_bytes(call: Invocation, prediction: Prediction, whole: int, on_card:
 
 def _has_recipe(call: Invocation, prediction: Prediction) -> bool:
     """Asks the op's rule, which only builds recipes and so needs no values."""
-    info = call.info
-    if info.rule is None or prediction.results is None:
+    info, rule = call.info, call.info.rule
+    if rule is None or prediction.results is None:
         return False
 
     def value_of(tensor: Tensor) -> Value | None:
-        if not tensor.numel() and not info.takes_empty:
-            raise Unsupported
-        return Value(tensor.shape, tensor.dtype) if tensor.numel() else None
+        return Value(tensor.shape, tensor.dtype) if tensor.numel() else empty_argument(rule, tensor)
 
     names = [argument.name for argument in info.arguments]
     try:
         args, kwargs = map_tensors(value_of, info.bind(call.args, call.kwargs))
-        info.rule(
-            Call(info.functional, info.name, call.device, prediction.results, names),
-            *args,
-            **kwargs,
-        )
+        described = Call(info.functional, info.name, call.device, prediction.results, names)
+        rule(described, *args, **kwargs)
     except Unsupported:
         return False
     return True

@@ -5,9 +5,10 @@ The file's name travels in the environment, so that the processes it starts writ
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from ...errors import FullresError
 from . import files
@@ -17,11 +18,6 @@ if TYPE_CHECKING:
     from ..api import Run
 
 _WANTED = "FULLRES_REPORT"
-_LAUNCHERS = (  # the variables in which each gives the number of processes, and this one's rank
-    ("WORLD_SIZE", "RANK"),
-    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-)
 
 
 def request(name: str) -> None:
@@ -35,11 +31,27 @@ def final_report(run: "Run", program: str, failure: str | None) -> Report:
     return replace(run.report(), program=os.path.basename(program), failure=failure)
 
 
+def announce(
+    report: Report, stderr: TextIO | None, rank: int | None, *, is_child: bool = False,
+    instead: str | None = None,
+) -> None:  # fmt: skip
+    """Print the summary and write the file. Nothing here may change the program's exit status."""
+    summary = instead or str(report)
+    if rank is not None:
+        summary = summary.replace("fullres:", f"fullres, rank {rank}:", 1)
+    text = "\n".join([summary, *deliver(report, rank, is_child), ""])
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()  # both may lead to one log
+    if stderr is not None:
+        with suppress(OSError, ValueError):
+            print(text, end="", file=stderr, flush=True)  # in one piece, among other ranks
+
+
 def deliver(report: Report, rank: int | None = None, is_child: bool = False) -> list[str]:
-    """Write the file if one is wanted. Returns what to say: the exit status stays the program's."""
+    """Write the file if one is wanted. Returns what to say about it."""
     if _WANTED not in os.environ:
         return []
-    path, rank = Path(os.environ[_WANTED]), _rank() if rank is None else rank
+    path = Path(os.environ[_WANTED])
     if rank is not None or is_child:
         label = f"pid{os.getpid()}" if rank is None else f"rank{rank}"
         path = path.with_name(f"{path.stem}.{label}{path.suffix}")
@@ -48,14 +60,3 @@ def deliver(report: Report, rank: int | None = None, is_child: bool = False) -> 
     except FullresError as error:
         return [f"fullres: {error}"]
     return [f"  report     {path}"]
-
-
-def _rank() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank()
-    for size, rank in _LAUNCHERS:  # a program that ends well has destroyed its group
-        size, rank = os.environ.get(size, ""), os.environ.get(rank, "")
-        if size.isdecimal() and rank.isdecimal() and int(size) > 1:
-            return int(rank)
-    return None
