@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import any_layout, check, in_layout, is_hollow, randn, tiled
+from harness import any_layout, check, engine, in_layout, is_hollow, randn, tiled
 from torchvision.ops import roi_align
 
 
@@ -301,3 +301,12 @@ def test_dropout_on_a_cpu(layout):
 
     x = in_layout(randn(3, 5, 41, 37), layout)
     assert check(twice, x, ops="bernoulli", tile=30_000, room=90_000).ops_tiled["bernoulli"] == 2
+
+
+def test_a_dropout_mask_is_kept_as_bits():
+    x = randn(1 << 16).requires_grad_()
+    with tiled(1 << 14):
+        before = engine().pool.resident
+        dropped = F.dropout(x, 0.5)
+        assert engine().pool.resident - before == x.numel() // 8
+        assert 0.45 < (dropped == 0).double().mean() < 0.55

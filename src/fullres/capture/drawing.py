@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..geometry import Grid, axis_order, dense_strides, is_dense
+from ..geometry import Grid, axis_order, ceil_div, dense_strides, is_dense
+from ..rules.bits import pack, unpack
 from ..rules.indexing import join, permute, reshape
 from ..rules.mapped import cast, elementwise
 from ..rules.registry import Call, Layout, Rule, require
@@ -64,8 +65,7 @@ class Drawer:
             require(count >= 2 * self._quantum())
             require(self._is_same_stream(key, plainly, draw, count, kwargs))
             order = axis_order(layout.strides)
-            is_mask = dropout or info.name == "bernoulli"  # a byte holds each of its elements
-            flat = self._chunks(draw, count, torch.bool if is_mask else layout.dtype)
+            flat = self._chunks(draw, count, layout.dtype, dropout or info.name == "bernoulli")
             value = reshape(flat, [layout.shape[axis] for axis in order])
             value = permute(value, [order.index(axis) for axis in range(len(order))])
             if dropout:
@@ -105,22 +105,25 @@ class Drawer:
             return torch.default_generator
         return torch.cuda.default_generators[self.device.index]
 
-    def _chunks(self, draw: Draw, count: int, dtype: torch.dtype) -> Value:
+    def _chunks(self, draw: Draw, count: int, dtype: torch.dtype, is_mask: bool) -> Value:
         """Equal chunks, and a last one that also takes the remainder."""
         quantum = self._quantum()
         size = max(1, min(self.tile // 4, count // 2) // quantum) * quantum
         equal, parts = count // size - 1, []
         for chunks, length in ((equal, size), (1, count - equal * size)):
-            stored = Stored(self.pool, Grid((chunks * length,), (chunks,)))
+            held = ceil_div(length, 8) if is_mask else length
+            stored = Stored(self.pool, Grid((chunks * held,), (chunks,)))
             for index in stored.grid.indices():
                 if not self.pool.make_room(24 * length):
                     raise Shortage(24 * length)
                 # A kernel allocates before it draws, so a refusal leaves the stream as it was.
                 chunk = self.pool.retrying(partial(draw, length))
-                chunk = self.pool.retrying(partial(chunk.to, dtype))
+                if is_mask:
+                    chunk = self.pool.retrying(partial(pack, chunk))
                 self.pool.put(stored.blocks[index], chunk, own=True)
-            parts.append(value := Value(stored.grid.shape, dtype))
+            value = Value(stored.grid.shape, torch.uint8 if is_mask else dtype)
             value.data = stored
+            parts.append(unpack(value, chunks * length) if is_mask else value)
         return join(parts, 0)
 
 
