@@ -5,6 +5,10 @@ from ..store.backend import Backend
 from ..store.pool import Pool
 from .graph import breadth
 
+# FLOPs per byte. Such a kernel gains little from the cache, and loses much on a thin tile, so its
+# halo may come on top of the tile size.
+_DENSE = 128
+
 
 class Costs:
     def __init__(self, pool: Pool, backend: Backend, tile: int | None) -> None:
@@ -22,7 +26,8 @@ class Costs:
             return self.largest_tile
         if self.forced:
             return max(self.tile, min(recipe.setup, self.largest_tile))
-        return min(max(self.tile, 2 * recipe.setup), self.largest_tile)
+        tile = self.tile * 3 // 2 if recipe.flops > _DENSE * breadth(value) else self.tile
+        return min(max(tile, 2 * recipe.setup), self.largest_tile)
 
     def buffered(self, value: Value) -> int:
         """What one more heavy stage adds to the blocks that a sweep holds at any time."""
