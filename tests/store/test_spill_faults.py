@@ -108,10 +108,10 @@ def test_a_damaged_block_never_becomes_a_number(damage):
         finish_spilling()
         if damage == "checksum":
             for offset in range(0, disk.extents.size, 4096):
-                disk._file.seek(offset)
-                disk._file.write(b"\x55")
+                disk._file.raw.seek(offset)
+                disk._file.raw.write(b"\x55")
         else:
-            disk._file.truncate(0)
+            disk._file.raw.truncate(0)
         with pytest.raises(fullres.SpillError, match=damage):
             y.amax()
         del y
@@ -121,7 +121,7 @@ def test_the_file_is_private_and_nothing_stays(tmp_path):
     with tiled(4096, room=0, spill_dir=tmp_path):
         spilled_tensor()
         if os.name == "posix":
-            assert os.fstat(engine().backend.disk._file.fileno()).st_mode & 0o077 == 0
+            assert os.fstat(engine().backend.disk._file.raw.fileno()).st_mode & 0o077 == 0
     assert os.listdir(tmp_path) == []
     assert not [thread for thread in threading.enumerate() if "fullres" in thread.name]
 

@@ -24,9 +24,9 @@ def new_worker(monkeypatch):
         each.close()
 
 
-def runs_at_once(worker, nbytes):
+def runs_at_once(worker, nbytes, is_copy=True):
     threads = []
-    worker.start(lambda: threads.append(threading.current_thread()), nbytes).wait()
+    worker.start(lambda: threads.append(threading.current_thread()), nbytes, is_copy).wait()
     return threads == [threading.current_thread()]
 
 
@@ -36,6 +36,10 @@ def runs_at_once(worker, nbytes):
 )
 def test_where_a_job_runs(shares_cores, spare_cores, nbytes, at_once, new_worker):
     assert runs_at_once(new_worker(shares_cores, spare_cores), nbytes) == at_once
+
+
+def test_a_job_that_needs_no_core_gets_the_thread(new_worker):
+    assert not runs_at_once(new_worker(True, 0), LARGE, is_copy=False)
 
 
 def test_a_small_job_does_not_overtake_a_large_one(new_worker):

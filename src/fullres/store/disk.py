@@ -1,14 +1,10 @@
 """The last tier: one file of checksummed blocks."""
 
 import ctypes
-import os
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from io import FileIO
 
 import xxhash
 from torch import Tensor
@@ -18,12 +14,12 @@ from ..geometry import Interval
 from ..sizes import format_size
 from .extents import Extents
 from .folder import Folder
+from .spill_file import SpillFile
 from .tier import Transfer
 from .tiles import address_of
 from .worker import Worker
 
 _REMEMBERED = 512e6  # bytes
-_ADVISED = 1 << 20  # Linux cuts longer advice down to what the device takes in one request
 _WAY_OUT = "Free some space, name another spill_dir (--spill-dir), or raise the budget."
 
 
@@ -41,7 +37,7 @@ class Disk:
         self.extents = Extents()
         self.written = 0
         self._timed_bytes, self._timed_seconds = 64e6, 64e6 / 1.5e9  # a guess, until measured
-        self._file: FileIO | None = None
+        self._file: SpillFile | None = None
         self._worker = Worker(shares_cores)
 
     @property
@@ -55,20 +51,15 @@ class Disk:
             self._grow(missing)
         record = Record(self.extents.take(nbytes))
         self.written += nbytes
-        return record, self._worker.start(partial(self._write, record, pieces), nbytes)
+        return record, self._start(partial(self._write, record, pieces), nbytes)
 
     def read(self, ticket: Record, *pieces: Tensor) -> Transfer:
         nbytes = sum(piece.numel() for piece in pieces)
-        return self._worker.start(partial(self._read, ticket, pieces), nbytes)
+        return self._start(partial(self._read, ticket, pieces), nbytes)
 
     def expect(self, ticket: Record) -> None:
-        """Blocks are not read in the file's order, so the system would not read ahead by itself."""
-        if sys.platform == "linux" and self._file is not None:
-            with suppress(OSError):
-                for lo, hi in ticket.runs:
-                    for start in range(lo, hi, _ADVISED):
-                        length = min(_ADVISED, hi - start)
-                        os.posix_fadvise(self._file.fileno(), start, length, os.POSIX_FADV_WILLNEED)
+        if self._file is not None:
+            self._file.expect(ticket.runs)
 
     def free(self, ticket: Record) -> None:
         self.extents.give(ticket.runs)
@@ -76,7 +67,11 @@ class Disk:
     def close(self) -> None:
         self._worker.close()
         if self._file is not None:
-            self._file.close()
+            self._file.raw.close()
+
+    def _start(self, job: Callable[[], None], nbytes: int) -> Transfer:
+        is_copy = self._file is None or not self._file.is_direct
+        return self._worker.start(job, nbytes, is_copy)
 
     def _grow(self, nbytes: int) -> None:
         if self.extents.size + nbytes > self.folder.limit:
@@ -86,7 +81,7 @@ class Disk:
                 f"Raise disk_limit (--disk-limit) if you set it. {_WAY_OUT}"
             )
         if self._file is None:
-            self._file = self.folder.new_file()
+            self._file = SpillFile(self.folder.new_file())
             self.folder.warn_if_in_memory()
         self.extents.grow(nbytes)
 
@@ -97,9 +92,7 @@ class Disk:
             for offset, memory in _scatter(record.runs, pieces):
                 checksum.update(memory)
                 self._timed_bytes += len(memory)
-                self._file.seek(offset)
-                while memory:
-                    memory = memory[self._file.write(memory) :]
+                self._file.write(offset, memory)
         except OSError as error:
             raise SpillError(
                 f"Cannot write to the spill folder {self.folder.path}, where this step needs at "
@@ -115,14 +108,10 @@ class Disk:
         checksum = xxhash.xxh3_64()
         try:
             for offset, memory in _scatter(record.runs, pieces):
-                self._file.seek(offset)
-                rest = memory
-                while rest:
-                    count = self._file.readinto(rest)
-                    if not count:
-                        raise self._damaged("the file has been cut short", pieces)
-                    rest = rest[count:]
+                self._file.read(offset, memory)
                 checksum.update(memory)
+        except EOFError:
+            raise self._damaged("the file has been cut short", pieces) from None
         except OSError as error:
             raise self._damaged(str(error.strerror), pieces) from error
         if checksum.intdigest() != record.checksum:

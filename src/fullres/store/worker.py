@@ -52,8 +52,8 @@ class Worker:
         self._last: Future[None] | None = None
         self._elapsed = self._busy = self._resting_until = 0.0
 
-    def start(self, work: Callable[[], None], nbytes: int) -> Transfer:
-        if not self._suits_the_caller(nbytes):
+    def start(self, work: Callable[[], None], nbytes: int, is_copy: bool = True) -> Transfer:
+        if not is_copy or not self._suits_the_caller(nbytes):
             try:
                 self._last = self._thread.submit(work)
                 return Job(self._last)
