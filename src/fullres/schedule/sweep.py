@@ -90,8 +90,7 @@ class Sweep:
     def _run(self, task: Task) -> None:
         stage, pool = task.stage, self.pool
         absent = [block.nbytes for block in task.reads if block.tensor is None]
-        fetching = min(sum(absent), 4 * max(absent, default=0))
-        tile, own = self._compute(stage, stage.grid.box(task.tile), fetching, _HALVINGS)
+        tile, own = self._compute(stage, stage.grid.box(task.tile), absent, _HALVINGS)
         if task.result in task.reads:
             pool.update(task.result, lambda total: stage.recipe.merge(total, tile))
         else:
@@ -99,10 +98,15 @@ class Sweep:
             brief = task.result not in self.lasting and due[0] - self.start - self.turn <= _BRIEF
             pool.retrying(lambda: pool.put(task.result, tile, own, brief))
 
-    def _compute(self, stage: Stage, box: Box, fetching: int, halvings: int) -> tuple[Tensor, bool]:
+    def _compute(
+        self, stage: Stage, box: Box, absent: list[int], halvings: int
+    ) -> tuple[Tensor, bool]:
         """The tile, in halves if there is less memory than when the tiles were chosen."""
         steps = stage.steps(box)
+        fetching = min(sum(absent), 4 * max(absent, default=0))
         need = peak_memory(steps, held_sizes(steps)) + fetching
+        if piling_up := min(sum(absent) - fetching, self.pool.overdraft):
+            self.pool.make_room(need + piling_up)  # if it can
         if self.pool.make_room(need):
             with suppress(torch.OutOfMemoryError):
                 return self.pool.retrying(lambda: stage.run(steps))
@@ -111,7 +115,7 @@ class Sweep:
             raise Shortage(need, stage.value.origin)
         lo, hi = box[axis]
         first, second = (
-            self._compute(stage, (*box[:axis], span, *box[axis + 1 :]), fetching, halvings - 1)[0]
+            self._compute(stage, (*box[:axis], span, *box[axis + 1 :]), absent, halvings - 1)[0]
             for span in ((lo, (lo + hi) // 2), ((lo + hi) // 2, hi))
         )
         if axis < stage.value.rank:

@@ -62,6 +62,11 @@ class Pool(Blocks):
         """What can still be kept without spilling anything."""
         return self._ceiling - self._slack - self._ahead - self.held
 
+    @property
+    def overdraft(self) -> int:
+        """How far beyond `room` the blocks that one tile fetches may pile up."""
+        return self._slack // 2
+
     def has_room(self, need: int) -> bool:
         """Whether `need` more bytes fit as things stand. Cheap while the limit is far."""
         self._credit -= need
@@ -129,7 +134,7 @@ class Pool(Blocks):
 
     def get(self, block: Block) -> Tensor:
         tensor = self._present(block)
-        if block.ticket is not None and self.room < -self._slack // 2:
+        if block.ticket is not None and self.room < -self.overdraft:
             self._evict(block)  # a reader that sweeps up many blocks must not pile them up
         return tensor
 

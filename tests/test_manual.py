@@ -1,0 +1,39 @@
+"""The manual's commands are accepted as written, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fullres.front import cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMAND = re.compile(
+    rf"(?:^|`|\| |&& |-m )fullres ((?:{'|'.join(cli._SUBCOMMANDS)})\b[^`\n]*)", re.M
+)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_commands_parse():
+    lines = {line for page in PAGES for line in COMMAND.findall(page.read_text("utf-8"))}
+    commands = [shlex.split(line, comments=True) for line in sorted(lines)]
+    assert {words[0] for words in commands} == set(cli._SUBCOMMANDS)
+    for words in commands:
+        assert cli._parser().parse_args(words).subcommand == words[0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_files_exist(page):
+    text = page.read_text("utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    for path in re.findall(r"(?<![\w/])((?:examples|tests|benchmarks)/[\w/]+\.py)", text):
+        assert (ROOT / path).is_file(), path
