@@ -19,7 +19,7 @@ class Program:
 
     def __init__(self, seed):
         self.rng, self.leaves, self.seen = random.Random(seed), [], []
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` formats a traceback
         batch = random.Random(seed // BATCH)  # so that most ops' shapes have been predicted before
         shape = [batch.randint(*bounds) for bounds in ((1, 2), (2, 4), (5, 10), (5, 10))]
         layout = batch.choice(["contiguous", "channels_last", "transposed"])
