@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from harness import CLOSE, randn, tiled
 
 from fullres.schedule.sweep import Sweep
+from fullres.store.pool import Pool
 
 
 def test_stages_that_read_small_results_still_advance_together(monkeypatch):
@@ -29,3 +30,27 @@ def test_stages_that_read_small_results_still_advance_together(monkeypatch):
         got = gradients()
     torch.testing.assert_close(got, want, **CLOSE)
     assert 0 < max(held) < x.nbytes
+
+
+def test_room_is_made_for_all_the_spilled_blocks_that_one_tile_reads(monkeypatch):
+    def asked(pool, need):
+        needs.append(need)
+        return make_room(pool, need)
+
+    def watched(sweep, task):
+        needs.clear()
+        absent = sum(block.nbytes for block in task.reads if block.tensor is None)
+        run(sweep, task)
+        tasks.append((absent, max(needs)))
+
+    x, needs, tasks, run, make_room = randn(128, 128), [], [], Sweep._run, Pool.make_room
+    want = x.sin().exp().softmax(0).cos().sum().item()
+    monkeypatch.setattr(Sweep, "_run", watched)
+    monkeypatch.setattr(Pool, "make_room", asked)
+    with tiled(x.nbytes // 64, room=x.nbytes // 4):
+        y = x.sin().exp()
+        y.sum().item()
+        got = y.softmax(0).cos().sum().item()  # each tile is a few columns, of all the blocks
+    torch.testing.assert_close(got, want, **CLOSE)
+    absent, need = max(tasks)
+    assert x.nbytes // 2 < absent <= need
