@@ -83,7 +83,7 @@ class Checkpoints:
     def _load(self, load: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
         def read(name: str, nbytes: int, kind: Any) -> Tensor:
             with self._working("torch.load") as engine:
-                engine.pool.make_room(nbytes)
+                engine.pool.make_room(nbytes if internals.CAN_SWAP else 2 * nbytes)  # see `adopt`
                 return engine.storages.adopt(archive.get_storage_from_record(name, nbytes, kind))
 
         if (engine := self._engine()) is None:
