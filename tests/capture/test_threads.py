@@ -3,13 +3,15 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
-from harness import CLOSE, assert_tiled, engine, is_hollow, randn, tiled
+from harness import CLOSE, assert_tiled, engine, finish_spilling, is_hollow, randn, tiled
 from torch import nn
 
-from fullres.capture import internals
+import fullres
+from fullres.capture import threads
 
 
 def in_a_thread(work):
@@ -102,19 +104,54 @@ def test_ctrl_c_goes_to_the_main_thread_while_another_is_in_the_engine():
     assert torch.equal(result.result(), x)
 
 
-def test_an_older_thread_can_export_a_hollow_tensor():
+def test_an_older_pool_joins_for_the_jobs_of_a_budget():
     x = randn(40, 40)
+    want = x * 2
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         with tiled():
             y = x * 2
-            seen = pool.submit(lambda: y.tolist()).result()
+            pool.submit(x.zero_).result()
+            assert is_hollow(y)
+            sums = pool.submit(torch.sum, y, dim=0).result()
+        assert not pool.submit(threads.has_joined).result()
+    torch.testing.assert_close(sums, want.sum(0), **CLOSE)
+
+
+def test_one_job_starts_a_budget_and_later_ones_use_and_stop_it():
+    run = fullres.budget("2GiB", tile=1000, device="cpu")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run.start).result()
+        got = pool.submit(gradients, 0).result()
+        pool.submit(run.stop).result()
+    assert_tiled(run.report(), "convolution")
+    torch.testing.assert_close(got, gradients(0), **CLOSE)
+
+
+@pytest.fixture
+def in_an_older_thread():
+    with ThreadPool(1) as pool:
+        yield lambda work, *args: pool.apply(work, args)
+
+
+def test_an_older_thread_can_export_a_hollow_tensor(in_an_older_thread):
+    x = randn(40, 40)
+    with tiled():
+        y = x * 2
+        seen = in_an_older_thread(lambda: y.tolist())
     assert seen == (x * 2).tolist()
 
 
-@pytest.mark.skipif(not internals.CAN_SWAP, reason="older PyTorch cannot refuse a raw read")
-def test_an_older_threads_read_is_refused_and_says_what_to_do():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        with tiled(), pytest.raises(RuntimeError, match="data_ptr"):
-            pool.submit(torch.sum, randn(40, 40) * 2).result()
+@pytest.mark.parametrize("read", [torch.sum, torch.sin, torch.clone, torch.Tensor.zero_])
+@pytest.mark.parametrize("spilled", [False, True])
+def test_an_older_threads_read_is_refused_and_says_what_to_do(in_an_older_thread, read, spilled):
+    x = randn(40, 40)
+    want = read(x.clone())
+    with tiled(room=0):
+        y = x if spilled else x * 1
+        finish_spilling()
+        with pytest.raises(RuntimeError, match="data_ptr"):
+            in_an_older_thread(read, y)
+        y.data_ptr()
+        got = in_an_older_thread(read, y)
+    torch.testing.assert_close(got, want, **CLOSE)

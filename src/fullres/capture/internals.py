@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API. Versions are told apart by feature."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch._prims_common import suggest_memory_format
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+)
 
 from ..errors import FullresError
 from ..rules.registry import Layout
@@ -19,12 +24,13 @@ _C: Any = torch._C
 _NEEDED = [
     "_storage_address", "_current_graph_task_id", "_DisableTorchDispatch", "_DisableAutocast",
     "_AutoDispatchBelowADInplaceOrView", "_dispatch_has_kernel_for_dispatch_key",
-    "_construct_storage_from_data_pointer",
+    "_construct_storage_from_data_pointer", "_set_storage_data_ptr_access_error_msg",
 ]  # fmt: skip
-# With it a hollow storage keeps its size, refuses raw reads, and can take over any memory.
+# With it a hollow storage keeps its size, and can take over any memory.
 CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_") and hasattr(
     _C, "_clear_storage_data_ptr_access_error_msg"
 )
+_STORAGE_HEAD = 64  # bytes of a `c10::StorageImpl`, up to the end of its flags
 _RAW_READ = (
     "fullres holds this tensor's values outside memory, and code that a budget cannot see (C++, or "
     "a thread that began before the budget) tried to read them. Call `tensor.data_ptr()` first: "
@@ -96,6 +102,11 @@ class Mode(TorchDispatchMode):
         flags = cudnn.benchmark, cudnn.deterministic, cudnn.enabled, True
         with self.pushed(), _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
             return INNER_CONVOLUTION(*args, *flags)
+
+
+def is_under_a_mode() -> bool:
+    """One of fullres's, in this thread."""
+    return any(isinstance(mode, Mode) for mode in _get_current_dispatch_mode_stack())
 
 
 @contextmanager
@@ -219,6 +230,7 @@ def new_hollow(layout: Layout, nbytes: int, device: torch.device) -> Tensor:
     if CAN_SWAP:
         return _without_memory(layout, nbytes, device, _RAW_READ)
     tensor = torch.empty(0, dtype=layout.dtype, device=device)
+    _refuse_reads(storage_of(tensor))
     return reinterpret(tensor, layout.shape, layout.strides, 0)
 
 
@@ -249,19 +261,51 @@ def hollow_out(storage: UntypedStorage) -> None:
     if CAN_SWAP:
         empty = _C._construct_storage_from_data_pointer(0, storage.device, storage.nbytes())
         storage._swap_data_ptr_(empty)  # type: ignore[attr-defined]
-        _C._set_storage_data_ptr_access_error_msg(storage._cdata, _RAW_READ)
     else:
+        _allow_reads(storage)
         storage.resize_(0)
+    _refuse_reads(storage)
 
 
 def refill(storage: UntypedStorage, nbytes: int, memory: UntypedStorage | None = None) -> None:
     """Give a hollow storage memory: its own, or if `CAN_SWAP` that of another, which loses it."""
     if CAN_SWAP:
         new = UntypedStorage(nbytes, device=storage.device) if memory is None else memory
-        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+        _allow_reads(storage)
         storage._swap_data_ptr_(new)  # type: ignore[attr-defined]
-    else:
+        return
+    _allow_reads(storage)
+    try:
         storage.resize_(nbytes)
+    except BaseException:
+        _refuse_reads(storage)
+        raise
+
+
+def _refuse_reads(storage: UntypedStorage) -> None:
+    if CAN_SWAP or _refusal_flag():
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, _RAW_READ)
+
+
+def _allow_reads(storage: UntypedStorage) -> None:
+    if CAN_SWAP:
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    elif offset := _refusal_flag():
+        ctypes.c_bool.from_address(storage._cdata + offset).value = False
+
+
+@cache
+def _refusal_flag() -> int | None:
+    """Older PyTorch can make a storage refuse reads, but has no call to undo that. The refusal is
+    one bool in `c10::StorageImpl`, and a trial finds its offset. None if the trial is unclear."""
+    probe = torch.empty(1, device="cpu")
+    address = storage_of(probe)._cdata
+    _C._set_throw_on_mutable_data_ptr(probe)  # this sets the summary of such flags beforehand
+    before = ctypes.string_at(address, _STORAGE_HEAD)
+    _C._set_storage_data_ptr_access_error_msg(address, "")
+    pairs = enumerate(zip(before, ctypes.string_at(address, _STORAGE_HEAD)))
+    changes = {offset: pair for offset, pair in pairs if pair[0] != pair[1]}
+    return next(iter(changes)) if list(changes.values()) == [(0, 1)] else None
 
 
 def python_references(reference: Callable[[], UntypedStorage | None]) -> int:

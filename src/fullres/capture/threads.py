@@ -1,8 +1,9 @@
-"""Threads that start inside a budget join it. PyTorch's modes belong to one thread each."""
+"""Threads and jobs that start inside a budget join it. PyTorch's modes belong to one thread."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,15 @@ class _Joined(threading.local):
 _joined = _Joined()
 
 
-def joining(mode: internals.Mode, is_ours: Callable[[], bool]) -> AbstractContextManager[None]:
-    """New threads run under `mode` for life, unless the engine itself starts them."""
-    return wrapped(threading.Thread, "start", partial(_start, mode, is_ours))
+@contextmanager
+def joining(mode: internals.Mode, is_ours: Callable[[], bool]) -> Iterator[None]:
+    """New threads run under `mode` for life, and those of older pools for each new job, unless
+    the engine itself starts them."""
+    with (
+        wrapped(threading.Thread, "start", partial(_start, mode, is_ours)),
+        wrapped(ThreadPoolExecutor, "submit", partial(_submit, mode, is_ours)),
+    ):
+        yield
 
 
 def has_joined() -> bool:
@@ -36,10 +43,28 @@ def _start(
 ) -> Any:
     def run_joined(run: Callable[[], None]) -> None:
         undo()
-        _joined.mode = mode
-        with mode.pushed():
-            run()
+        _run_joined(mode, run)
 
     if thread.ident is None and not is_ours():
         undo = wrap(thread, "run", run_joined)
     return start(thread)
+
+
+def _submit(
+    mode: internals.Mode, is_ours: Callable[[], bool], submit: Any, pool: ThreadPoolExecutor,
+    job: Any, /, *args: Any, **kwargs: Any,
+) -> Any:  # fmt: skip
+    if is_ours():
+        return submit(pool, job, *args, **kwargs)
+    return submit(pool, _run_joined, mode, partial(job, *args, **kwargs))
+
+
+def _run_joined(mode: internals.Mode, work: Callable[[], Any]) -> Any:
+    if internals.is_under_a_mode():
+        return work()
+    _joined.mode = mode
+    try:
+        with mode.pushed():
+            return work()
+    finally:
+        _joined.mode = None
