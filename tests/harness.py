@@ -3,6 +3,7 @@
 import fnmatch
 from contextlib import contextmanager
 from functools import cache
+from math import prod
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -77,7 +78,10 @@ def weights_like(y):
 
 
 def significant(shape, strides):
-    return [stride for n, stride in zip(shape, strides) if n > 1]
+    """What later ops can tell from strides."""
+    twin = torch.empty_strided(shape, strides, device="meta")
+    spaced = [stride for n, stride in zip(shape, strides) if n > 1]
+    return spaced, prod(shape[2:]) > 1 and internals.suggests_channels_last(twin)
 
 
 class CheckedLayouts(TorchDispatchMode):
@@ -88,10 +92,11 @@ class CheckedLayouts(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         call = Invocation(self.info_of(op), args, kwargs or {})
         returned = op(*args, **call.kwargs)
-        if call.info.rule and not call.info.in_place and "backward" not in call.info.name:
+        if call.info.rule and not call.info.in_place:
             predicted = predict(call, exact=True)
             first = returned[0] if isinstance(returned, tuple) else returned
-            if predicted.results and first.layout == torch.strided and first.numel():
+            dense = first is not None and first.layout == torch.strided
+            if predicted.results and dense and first.numel():
                 want, got = first.stride(), predicted.results[0].strides
                 assert significant(first.shape, got) == significant(first.shape, want), op
         return returned

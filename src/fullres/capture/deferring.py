@@ -15,9 +15,9 @@ from ..rules.registry import Call, Layout, Rule, Unsupported, empty_argument, re
 from ..rules.value import Value
 from ..schedule.graph import pending
 from .counting import count_and_finish
+from .layouts import masked_layout
 from .ops import OpInfo, map_tensors
 from .origin import Origin
-from .predict import masked_layout
 from .refill import Refiller
 from .storages import Slot, Storages
 

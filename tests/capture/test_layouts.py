@@ -1,0 +1,80 @@
+"""A hollow result has the strides that the real kernel would have given it."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import CheckedLayouts, assert_tiled, randn, tiled
+
+OPS = {
+    "batch norm": lambda x, y: F.batch_norm(x, None, None, training=True),
+    "frozen batch norm": lambda x, y: F.batch_norm(
+        x, y[0, :, 0, 0].detach(), randn(x.size(1)) ** 2
+    ),
+    "group norm": lambda x, y: F.group_norm(x, 1),
+    "layer norm": lambda x, y: F.layer_norm(x, x.shape[-1:]),
+    "bilinear": lambda x, y: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    "nearest": lambda x, y: F.interpolate(x, scale_factor=2),
+    "conv1d": lambda x, y: F.conv1d(x[0], y[0]),
+    "pad": lambda x, y: F.pad(x, (1, 0, 0, 1), "replicate"),
+    "unfold": lambda x, y: F.unfold(x, 1),
+    "softmax": lambda x, y: x.softmax(2),
+    "log softmax": lambda x, y: x.log_softmax(1),
+    "log sigmoid": lambda x, y: F.logsigmoid(x),
+    "squared error": lambda x, y: F.mse_loss(x, y, reduction="none"),
+    "cross entropy": lambda x, y: F.binary_cross_entropy(
+        x.sigmoid(), y.sigmoid(), reduction="none"
+    ),
+    "flip": lambda x, y: x.flip(2),
+    "roll": lambda x, y: x.roll(1, 3),
+    "sort": lambda x, y: x.sort(2).values,
+    "triangle": lambda x, y: x.triu(),
+    "index": lambda x, y: x[:, [0, 0]],
+}
+
+
+def shuffled(rng, shape):
+    rank = len(shape)
+    order = rng.choice([[*range(rank)], [0, *range(2, rank), 1], rng.sample(range(rank), rank)])
+    return torch.empty_permuted(shape, order, dtype=torch.float64).normal_()
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_any_order_of_axes_and_axes_of_length_one(name):
+    rng = random.Random(name)
+    for _ in range(12):
+        shape = [rng.choice([1, 3]), rng.choice([1, 4]), 5, rng.choice([1, 3])]
+        x, y = shuffled(rng, shape).requires_grad_(), shuffled(rng, shape)
+        with CheckedLayouts():
+            z = OPS[name](x, y)
+            z.backward(shuffled(rng, z.shape))
+
+
+def test_one_channel_stays_channels_last_so_dropout_draws_the_same_mask():
+    x, weight = randn(1, 8, 9, 1).movedim(3, 1), randn(4, 1, 1, 1)
+
+    def step():
+        torch.manual_seed(0)
+        return F.dropout(F.conv2d(F.interpolate(x, (9, 12), mode="bilinear"), weight))
+
+    want = step()
+    with tiled(256) as run:
+        got = step()
+    assert_tiled(run.report(), "upsample_bilinear2d convolution")
+    torch.testing.assert_close(got, want)
+
+
+def test_a_flattened_batch_norm_is_still_a_view():
+    x = randn(6, 10, 10).transpose(1, 2).unsqueeze(3)
+
+    def step():
+        y = F.batch_norm(x, None, None, training=True)
+        y.flatten(0, 1).mul_(0.5)
+        return y
+
+    want = step()
+    with tiled(256) as run:
+        got = step()
+    assert_tiled(run.report(), "native_batch_norm")
+    torch.testing.assert_close(got, want)
