@@ -27,7 +27,7 @@ OPS = {
         x.sigmoid(), y.sigmoid(), reduction="none"
     ),
     "flip": lambda x, y: x.flip(2),
-    "roll": lambda x, y: x.roll(1, 3),
+    "roll": lambda x, y: x.roll((2, 3), (1, 3)),
     "sort": lambda x, y: x.sort(2).values,
     "triangle": lambda x, y: x.triu(),
     "index": lambda x, y: x[:, [0, 0]],

@@ -25,8 +25,8 @@ _SAMPLED = {
     "_log_softmax_backward_data", "log_sigmoid_forward", "log_sigmoid_backward",
     "_prelu_kernel_backward", "mse_loss", "mse_loss_backward", "smooth_l1_loss",
     "smooth_l1_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",
-    "binary_cross_entropy_with_logits", "linalg_vector_norm", "flip", "roll", "sort", "tril",
-    "triu", "index",
+    "binary_cross_entropy_with_logits", "huber_loss", "huber_loss_backward", "linalg_vector_norm",
+    "flip", "roll", "sort", "tril", "triu", "index",
 }  # fmt: skip
 _CONTIGUOUS = {"native_layer_norm", "native_layer_norm_backward", "glu_backward", "im2col"}
 # These follow the memory format of their input, as do upsampling and the vendors' norms anywhere.
@@ -92,6 +92,9 @@ def _reordered(
     """Mends the strides that meta kernels are known to get wrong."""
     name, (first, *rest) = info.name, results
     if name in _SAMPLED and tensors[0].numel():
+        if name == "roll" and len(args) > 2 and args[2]:  # a whole turn takes another path
+            turns = [min(shift % first.shape[axis], 1) for shift, axis in zip(args[1], args[2])]
+            args = args[0], turns, args[2]
         samples = _by_sample(info, args, kwargs, fill=0)  # which is an index into any axis
         return tuple(
             replace(result, strides=_strides_like(small, result.shape))
