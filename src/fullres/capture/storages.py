@@ -214,22 +214,26 @@ class Storages:
     def make_real(self, slot: Slot, in_file: bool) -> None:
         """Note that a hollow storage has been given memory and its values."""
         slot.hold(None)
+        slot.loans = None
         self.hollow_bytes -= slot.nbytes
         slot.pinned |= in_file
         if not in_file:
             self._count(slot)
 
-    def evict(self, unused_since: int | None, state_above: int | None) -> bool:
+    def evict(self, unused_since: int | None, state_above: int) -> bool:
         if self._frozen:
             return False
-        slot = self._movable(self._activations)
-        if slot is not None and unused_since is not None and slot.used > unused_since:
-            slot = None
-        if slot is None and state_above is not None and self.state_bytes > state_above:
-            slot = self._movable(self._state)
-        if slot is not None:
-            self.make_hollow(slot, spill=True)
-        return slot is not None
+        candidates = list(self._activations.values())
+        if self.state_bytes > state_above:
+            # What no recipe has borrowed is optimiser state, which rests until the step ends.
+            state = list(self._state.values())
+            candidates += state if unused_since is None else [s for s in state if s.loans is None]
+        for slot in candidates:
+            rests = unused_since is None or slot.used <= unused_since
+            if rests and slot.nbytes >= self.smallest and self.can_move(slot):
+                self.make_hollow(slot, spill=True)
+                return True
+        return False
 
     @contextmanager
     def locked(self, slots: Sequence[Slot]) -> Iterator[None]:
@@ -250,10 +254,6 @@ class Storages:
             yield
         finally:
             self._frozen -= 1
-
-    def _movable(self, queue: OrderedDict[int, Slot]) -> Slot | None:
-        slots = list(queue.values()) if queue else ()
-        return next((s for s in slots if s.nbytes >= self.smallest and self.can_move(s)), None)
 
     def _new_slot(self, tensor: Tensor, activation: bool) -> Slot:
         key = internals.storage_key(tensor)

@@ -24,9 +24,9 @@ class Tenants(Protocol):
     nbytes: int
     state_bytes: int  # those that are not activations
 
-    def evict(self, unused_since: int | None, state_above: int | None) -> bool:
-        """Spill one: an activation not used since that time, else a weight or optimiser state
-        if those hold more than that many bytes. None means any activation, and no state."""
+    def evict(self, unused_since: int | None, state_above: int) -> bool:
+        """Spill one: an activation, else a weight or optimiser state if those hold more than that
+        many bytes. Given a time, spare whatever was used since then, and the weights."""
 
 
 class Pool(Blocks):
@@ -180,7 +180,7 @@ class Pool(Blocks):
         if (entry := self._next_to_leave()) is None:
             return self.tenants.evict(None, 0)
         group, since, _, block = entry
-        if group == IDLE and self.tenants.evict(since, None):
+        if group == IDLE and self.tenants.evict(since, self.limit // 5):
             return True
         if group == DUE and self.tenants.evict(None, self.limit * 2 // 5):
             return True
