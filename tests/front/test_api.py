@@ -123,6 +123,20 @@ def test_one_activation_may_be_larger_than_the_budget():
 
 
 @linux
+def test_a_kernel_that_unfolds_its_input_stays_in_the_budget(monkeypatch):
+    """oneDNN does so for a dilated weight gradient, on a CPU without AVX-512."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    (peak,) = measured("""
+        model = nn.Sequential(nn.Conv2d(1, 16, 1), nn.Conv2d(16, 16, 5, dilation=2))
+        with fullres.budget("96MiB", device="cpu", tile="4MiB"):
+            model(torch.rand(1, 1, 700, 700)).square().mean().backward()
+    """)
+    assert peak <= 96
+
+
+@linux
 def test_weights_and_optimiser_state_spill_when_they_must():
     *losses, peak = measured("""
         with fullres.budget("128MiB", device="cpu") as run:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import any_layout, check, randn
 
+from fullres.rules import convolution
 from fullres.rules.convolution import Spread
 
 TILES = [24, 200, 1500]  # the first is smaller than any kernel
@@ -38,6 +39,21 @@ def test_convolution(seed, transposed, device):
     check(
         lambda *tensors: op(*tensors, **options), x, weight, *bias,
         ops="convolution convolution_backward", tile=tile, device=device,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(36, 60))
+def test_weight_gradients_as_matrix_products(seed, monkeypatch):
+    monkeypatch.setattr(convolution, "_MANY_CHANNELS", 1)
+    test_convolution(seed, seed % 4 == 0, "cpu")
+
+
+def test_a_wide_convolution_takes_matrix_products(monkeypatch):
+    monkeypatch.delattr(convolution.Convolution, "backward")
+    x, weight = randn(1, 64, 12, 9), randn(65, 64, 3, 2)
+    check(
+        lambda w: F.conv2d(x, w, padding=2, dilation=2), weight, ops="convolution_backward",
+        tile=20_000,
     )  # fmt: skip
 
 

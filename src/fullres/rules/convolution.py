@@ -5,6 +5,7 @@ Seen as a plain convolution, `x` is the dense side and `y` the strided side:
 """
 
 from collections.abc import Sequence
+from itertools import product
 from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,7 +19,8 @@ from .mapped import cast, elementwise, filled
 from .reduce import along_rows, finish, summed
 from .registry import Call, aten, require, rule
 from .value import Recipe, Value, wide
-from .window import per_axis, windows
+from .window import Window, per_axis, windows
+from .workspace import gradient_columns
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # A lone float32 sample reaches oneDNN only if its first four extents multiply to more than this
@@ -26,6 +28,8 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ONEDNN_THRESHOLD = 20480
 # From here on oneDNN gets a weight gradient faster from the standard layout, conversion included.
 _MANY_WEIGHTS = 1 << 20
+# From this many channels on, matrix products beat oneDNN's weight gradient for AVX2.
+_MANY_CHANNELS = 64
 _MOST_SLICES = 8  # each one reads all of the other side again
 
 
@@ -38,6 +42,14 @@ def _prepared(weight: Value) -> Value:
     assert weight.recipe is not None
     weight.recipe.constant = True
     return weight
+
+
+def _padded_axis(window: Window, outputs: Interval) -> tuple[Interval, Interval, int]:
+    """The inputs that exist, those that the kernel is given, and the padding that it adds."""
+    (lo, hi), (start, end) = window.read(outputs), window.covered(outputs)
+    if 0 <= (lo - start) - (end - hi) < window.stride:
+        return (lo, hi), (lo, hi), lo - start
+    return (lo, hi), (start, end), 0
 
 
 class Convolution(Recipe):
@@ -76,14 +88,9 @@ class Convolution(Recipe):
 
     def padded(self, x: Tensor, outputs: Box) -> tuple[Tensor, list[int]]:
         """The tile and the padding that give just `outputs`. Zeros go on true borders only."""
-        held, wanted, padding = list(whole(x.shape[:2])), list(whole(x.shape[:2])), []
-        for window, span in zip(self.windows, outputs):
-            (lo, hi), (start, end) = window.read(span), window.covered(span)
-            symmetric = 0 <= (lo - start) - (end - hi) < window.stride
-            held.append((lo, hi))
-            wanted.append((lo, hi) if symmetric else (start, end))
-            padding.append(lo - start if symmetric else 0)
-        return refit(x, tuple(held), tuple(wanted)), padding
+        held, wanted, padding = zip(*map(_padded_axis, self.windows, outputs))
+        leading = whole(x.shape[:2])
+        return refit(x, (*leading, *held), (*leading, *wanted)), list(padding)
 
     def options(self, padding: Sequence[int], groups: int) -> tuple[Any, ...]:
         return self.stride, padding, self.dilation, False, [0] * len(padding), groups
@@ -218,6 +225,10 @@ class WeightGradient(Convolution):
         super().__init__(x, *problem)
         self.inner = (x[0], *[window.outputs for window in self.windows])
         self.order = (*range(self.rank, 2 * self.rank - 1), 0, *([1] if self.groups == 1 else []))
+        avx2 = self.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        suits = self.device.type == "cpu" and (avx2 or self.dtype == torch.float64)
+        fewest = min(self.x_width, self.y_width)
+        self.by_products = suits and self.groups == 1 and fewest >= _MANY_CHANNELS
 
     def needs(self, box: Box) -> list[Box]:
         x, y, _ = self.channels(box[0], box[1], on_y=True)
@@ -226,6 +237,8 @@ class WeightGradient(Convolution):
         return [(batch, x, *space), (batch, y, *outputs)]
 
     def compute(self, box: Box, *tiles: Tensor) -> Tensor:
+        if self.by_products:
+            return self._products(box, *tiles)
         channels, y, groups = self.channels(box[0], box[1], on_y=True)
         x, padding = self.padded(tiles[0], box[self.rank + 1 :])
         held = self.weight_box(channels, y)
@@ -237,9 +250,31 @@ class WeightGradient(Convolution):
         grad = self.backward(grad, x, like, self.options(padding, groups), 1)
         return refit(grad, held, box[: self.rank]).to(wide(self.dtype))
 
+    def _products(self, box: Box, x: Tensor, y: Tensor) -> Tensor:
+        """One matrix product per kernel element."""
+        axes, leading = list(zip(self.windows, box[self.rank + 1 :])), whole(x.shape[:2])
+        held = (*leading, *[window.read(span) for window, span in axes])
+        x = refit(x, held, (*leading, *[window.covered(span) for window, span in axes]))
+        x, rows = _best_layout(x).movedim(1, -1), y.movedim(1, -1).reshape(-1, y.shape[1])
+        grad = x.new_empty((*self.kernel, y.shape[1], x.shape[-1]))
+        for tap in product(*map(range, self.kernel)):
+            spans = [
+                slice(k * gap, k * gap + (n - 1) * step + 1, step)
+                for k, gap, n, step in zip(tap, self.dilation, y.shape[2:], self.stride)
+            ]
+            torch.mm(rows.t(), x[(slice(None), *spans)].reshape(len(rows), -1), out=grad[tap])
+        return grad.movedim((-2, -1), (0, 1))
+
     def scratch(self, box: Box, nbytes: int) -> int:
-        x = self.channels(box[0], box[1], on_y=True)[0]
-        return 2 * nbytes + self.unfolded(volume(box[self.rank :]), x)
+        if self.by_products:
+            return 2 * nbytes
+        x, _, groups = self.channels(box[0], box[1], on_y=True)
+        if self.device.type != "cpu" or self.dtype != torch.float32:
+            return 2 * nbytes + self.unfolded(volume(box[self.rank :]), x)
+        padding = [_padded_axis(*axis)[2] for axis in zip(self.windows, box[self.rank + 1 :])]
+        batch, *outputs = extent(box[self.rank :])
+        columns = gradient_columns(batch, outputs, self.kernel, padding, self.dilation, groups)
+        return 2 * nbytes + columns * min(x[1] - x[0], self.x_width) * prod(self.kernel) * 4
 
 
 class Problem:

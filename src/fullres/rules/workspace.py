@@ -30,6 +30,22 @@ def workspace(name: str, args: Sequence[Any], inputs: Sequence[Tensor], results:
     return gathered + results
 
 
+def gradient_columns(
+    batch: int, outputs: Sequence[int], kernel: Sequence[int], padding: Sequence[int],
+    dilation: Sequence[int], groups: int,
+) -> int:  # fmt: skip
+    """How many windows of one group oneDNN copies out at once, to get a float32 weight gradient.
+
+    Without AVX-512 its direct kernel declines common cases (`jit_avx2_conv_kernel_f32.cpp`). Then
+    each thread unfolds one plane of one sample.
+    """
+    kind = torch.backends.cpu.get_cpu_capability()
+    declined = max(dilation) > 1 or kernel[-1] >= 14 or groups > 1 or any(padding[:-2])
+    if kind == "AVX512" or (kind == "AVX2" and not declined) or prod(kernel) == 1:
+        return 0
+    return min(batch * groups, torch.get_num_threads()) * prod(outputs[-2:])
+
+
 def _convolution(name: str, args: Sequence[Any], inputs: int, results: int) -> int:
     backward = name.endswith("backward")
     x, weight = args[backward], args[1 + backward]
@@ -37,9 +53,12 @@ def _convolution(name: str, args: Sequence[Any], inputs: int, results: int) -> i
     # Libraries convert each side to a layout of their own, and a transposed result twice.
     copies = inputs + (2 if transposed else 1) * results
     onednn = x.dtype == torch.float32 and (len(x) > 1 or prod(x.shape[:4]) > 20480)
-    if onednn or not x.is_cpu:
+    if not x.is_cpu or (onednn and not backward):
         return copies
-    if transposed:
+    if onednn:
+        outputs = (x if transposed else args[0]).shape[2:]
+        positions = gradient_columns(len(x), outputs, weight.shape[2:], args[5], args[6], args[9])
+    elif transposed:
         positions = x.numel() // x.shape[1]
     else:
         positions = (args[0].numel() if backward else results // x.itemsize) // len(weight)
