@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
@@ -197,7 +196,9 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def suggests_channels_last(tensor: Tensor) -> bool:
-    return suggest_memory_format(tensor) != torch.contiguous_format
+    """Asks C++: on PyTorch 2.10, the Python twin disagrees about axes of length one."""
+    formats = torch.channels_last, torch.channels_last_3d
+    return any(torch.ops.aten.is_strides_like_format(tensor, kind) for kind in formats)
 
 
 def storage_key(tensor: Tensor) -> int:
