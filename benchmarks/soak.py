@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import random
 import statistics
 import sys
@@ -87,6 +88,8 @@ def main():
     args = parser.parse_args()
     if args.steps < PARTS:
         parser.error(f"--steps must be {PARTS} or more")
+    # With AVX2, the default of 1024 kernels would fill this budget. oneDNN reads it at first use.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     torch.manual_seed(0)
     with fullres.budget(args.budget, device="cpu") as run:
         rows, spilling = train(run, sizes(WARM_UP + args.steps))

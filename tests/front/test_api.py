@@ -5,9 +5,12 @@ import textwrap
 
 import pytest
 import torch
+from harness import engine
 
 import fullres
+from fullres.capture.complaint import budget_error
 from fullres.sizes import GIB, MIB, format_size, parse_size
+from fullres.store.shortage import Shortage
 
 
 @pytest.mark.parametrize(
@@ -120,6 +123,15 @@ def test_one_activation_may_be_larger_than_the_budget():
     got, peak = measured(step.format("fullres.budget('96MiB', device='cpu')"))
     assert got == pytest.approx(want, rel=1e-2)
     assert peak <= 96 < plain_peak / 4
+
+
+@pytest.mark.parametrize(("other", "named"), [(0, False), (1 << 40, True)])
+def test_a_budget_full_of_unknown_memory_names_the_kernel_cache(other, named):
+    with fullres.budget("256MiB", device="cpu"):
+        engine().pool.other = other
+        error = budget_error(engine().storages, Shortage(1 << 20), "convolution")
+        engine().pool.other = 0
+    assert ("ONEDNN_PRIMITIVE_CACHE_CAPACITY=64" in str(error)) == named
 
 
 @linux

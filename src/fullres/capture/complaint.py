@@ -8,6 +8,11 @@ from ..store.shortage import BudgetError, Shortage
 from .origin import Origin, origin_of
 from .storages import Slot, Storages
 
+_KERNEL_CACHE = (
+    " If the input size keeps changing, oneDNN's cache of kernels may hold that memory: set the "
+    "environment variable ONEDNN_PRIMITIVE_CACHE_CAPACITY=64."
+)
+
 
 def budget_error(
     storages: Storages, shortage: Shortage, op: str, arguments: Iterable[Slot] = ()
@@ -22,9 +27,12 @@ def budget_error(
     fixed = pool.other + sum(slot.nbytes for slot in others if not storages.can_move(slot))
     enough = max(need + fixed, pool.limit) * 5 // 4 + 32 * MIB
     mebibytes = ceil_div(enough, 32 * MIB) * 32
+    is_cluttered = pool.device.type == "cpu" and 2 * pool.other > pool.limit
     return BudgetError(
         f"fullres ran out of memory on {pool.device}: `{origin.op}` at {origin.place} needs "
         f"{format_size(need)} {how}. The budget is {format_size(pool.limit)}, of which "
         f"{format_size(fixed)} cannot be spilled (small tensors, memory shared with NumPy, and the "
         f"program's own data). A budget of {mebibytes}MiB would do for this op."
+        + _KERNEL_CACHE
+        * is_cluttered
     )
