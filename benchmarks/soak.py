@@ -21,7 +21,7 @@ from . import machine, markdown
 from .networks import CLASSES, UNet
 
 PARTS = 5
-WARM_UP = 200  # steps that are not counted, while oneDNN fills its cache of kernels
+WARM_UP = 600  # steps that are not counted, while the caches of kernels fill
 # What each reading may gain from the first part to the last: a factor, and a constant.
 ALLOWED = {
     "resident MiB": (1.0, 16),
