@@ -21,7 +21,7 @@ from . import machine, markdown
 from .networks import CLASSES, UNet
 
 PARTS = 5
-WARM_UP = 600  # steps that are not counted, while the caches of kernels fill
+WARM_UP = 200  # steps that are not counted, while the caches of kernels fill
 # What each reading may gain from the first part to the last: a factor, and a constant.
 ALLOWED = {
     "resident MiB": (1.0, 16),
@@ -84,12 +84,13 @@ def train(run, shapes):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--budget", default="176MiB")
+    parser.add_argument("--budget", default="72MiB")
     args = parser.parse_args()
     if args.steps < PARTS:
         parser.error(f"--steps must be {PARTS} or more")
-    # With AVX2, the default of 1024 kernels would fill this budget. oneDNN reads it at first use.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    # The default of 1024 kernels per cache would fill this budget. Both are read at first use.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     torch.manual_seed(0)
     with fullres.budget(args.budget, device="cpu") as run:
         rows, spilling = train(run, sizes(WARM_UP + args.steps))

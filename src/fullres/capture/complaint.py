@@ -9,8 +9,8 @@ from .origin import Origin, origin_of
 from .storages import Slot, Storages
 
 _KERNEL_CACHE = (
-    " If the input size keeps changing, oneDNN's cache of kernels may hold that memory: set the "
-    "environment variable ONEDNN_PRIMITIVE_CACHE_CAPACITY=64."
+    " If the input size keeps changing, oneDNN's caches of kernels may hold that memory: set the "
+    "environment variables ONEDNN_PRIMITIVE_CACHE_CAPACITY=64 and LRU_CACHE_CAPACITY=64."
 )
 
 
