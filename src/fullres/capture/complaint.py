@@ -27,12 +27,10 @@ def budget_error(
     fixed = pool.other + sum(slot.nbytes for slot in others if not storages.can_move(slot))
     enough = max(need + fixed, pool.limit) * 5 // 4 + 32 * MIB
     mebibytes = ceil_div(enough, 32 * MIB) * 32
-    is_cluttered = pool.device.type == "cpu" and 2 * pool.other > pool.limit
+    hint = _KERNEL_CACHE if pool.device.type == "cpu" and 2 * pool.other > pool.limit else ""
     return BudgetError(
         f"fullres ran out of memory on {pool.device}: `{origin.op}` at {origin.place} needs "
         f"{format_size(need)} {how}. The budget is {format_size(pool.limit)}, of which "
         f"{format_size(fixed)} cannot be spilled (small tensors, memory shared with NumPy, and the "
-        f"program's own data). A budget of {mebibytes}MiB would do for this op."
-        + _KERNEL_CACHE
-        * is_cluttered
+        f"program's own data). A budget of {mebibytes}MiB would do for this op.{hint}"
     )
