@@ -6,6 +6,7 @@ and scalars are sometimes left on the host. FULLRES_PROGRAMS=100000 makes it a l
 """
 
 import copy
+import gc
 import os
 import random
 from math import inf, nan
@@ -30,7 +31,8 @@ NUMBERS = [0, 1, 2, -1, 3.0, -0.0, True, 300, -1e9, inf, -inf, nan]
 def small(x):
     """Bring finite numbers back to -3 to 3, and drop the sign of zero, which depends on order."""
     if x.is_floating_point():
-        return x.round().fmod(4).where(x.isfinite(), x) + 0.0
+        finite = x.nan_to_num(0, 0, 0)  # A mask would be small, and so end the chain of lazy ops.
+        return finite.round().fmod(4) + (x - finite)
     return x if x.dtype in (torch.bool, torch.uint16) else x.fmod(4)
 
 
@@ -288,6 +290,8 @@ def signs_of_zeros(x):
 def compare(seed, device):
     plain, rng = Program(seed, device), random.Random(-seed)
     want = plain.run()
+    gc.collect()
+    gc.freeze()  # Each budget scans the heap, and the caches of earlier programs make that slow.
     (pieces,) = rng.choices([2, 4, 8, 32], [50, 35, 13, 2])  # the time grows with their number
     tile, room = plain.variables[0].nbytes * 4 // (3 * pieces), rng.choice([None, None, 0, 2000])
     per_slice = rng.choice([0, 1 << 30])  # so that few indices become slices, or never do
