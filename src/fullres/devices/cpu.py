@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -14,6 +15,9 @@ from .local_ranks import local_world_size
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MODULE = 128 * KIB  # A module of a library such as torch._dynamo takes this much on average.
+
+# Each of these empties a cache that a library keeps on the heap.
+before_trim: list[Callable[[], object]] = []
 
 
 class CpuBackend(Backend):
@@ -97,6 +101,8 @@ class ProcessProbe:
         return self._floor + max(0, min(resident - self._last, imported * _MODULE))
 
     def trim(self) -> None:
+        for empty_cache in before_trim:
+            empty_cache()
         if self._libc:
             self._libc.malloc_trim(0)
 
