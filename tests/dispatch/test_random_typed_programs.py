@@ -183,9 +183,9 @@ class Program:
             x = small(x).requires_grad_()
             y = self.formula(x)
             if y.requires_grad:  # ties share a gradient in up to six parts, which must stay exact
-                return small(
-                    torch.autograd.grad(y, x, self.constant(y.shape, y.dtype).sign())[0] * 4
-                )
+                (gradient,) = torch.autograd.grad(y, x, self.constant(y.shape, y.dtype).sign())
+                # Under any dispatch mode, some of autograd's own formulas choose other strides.
+                return small(gradient * 4).contiguous()
 
     def view(self, x):
         rng, axis = self.rng, self.rng.randrange(4)
@@ -205,7 +205,8 @@ class Program:
             lambda: x.to(dtype) if dtype.is_floating_point else x != 0,
             lambda: x.cpu().to(self.device),
             lambda: self.through_complex(x),
-            lambda: x.nan_to_num(0, 1, 2).view(torch.int16),
+            # Of an axis of length one, only the stride's place in the order of axes is kept.
+            lambda: x.nan_to_num(0, 1, 2).view(torch.int16) if x.shape[3] > 1 else None,
             lambda: self.through_sparse(x),
         )
 
@@ -305,6 +306,13 @@ def compare(seed, device):
         rtol=0, atol=0, equal_nan=True, msg=lambda text: f"program {seed}, {plain.log}: {text}",
     )  # fmt: skip
     return bool(run.report().ops_tiled)
+
+
+def test_a_type_that_only_an_axis_of_length_one_can_have():
+    x = torch.ones(1, 40, 40, dtype=torch.uint16)
+    with tiled():
+        got = x.clone().argmax(0)
+    assert torch.equal(got, x.argmax(0))
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + PROGRAMS, BATCH))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import CheckedLayouts, assert_tiled, randn, tiled
 
+PLACES = torch.tensor([0, 3])
 OPS = {
     "batch norm": lambda x, y: F.batch_norm(x, None, None, training=True),
     "frozen batch norm": lambda x, y: F.batch_norm(
@@ -31,6 +32,23 @@ OPS = {
     "sort": lambda x, y: x.sort(2).values,
     "triangle": lambda x, y: x.triu(),
     "index": lambda x, y: x[:, [0, 0]],
+    "index fill": lambda x, y: x.index_fill(2, PLACES, 1),
+    "index fill with a tensor": lambda x, y: x.index_fill(2, PLACES, y[0, 0, 0, 0]),
+    "index add": lambda x, y: x.index_add(2, PLACES, y[:, :, :2]),
+    "index copy": lambda x, y: x.index_copy(2, PLACES, y[:, :, :2]),
+    "index put": lambda x, y: x.index_put([PLACES[:1]], y[:1]),
+    "index select": lambda x, y: x.index_select(2, PLACES),
+    "scatter": lambda x, y: x.scatter(2, (y > 0).long(), 1),
+    "scatter add": lambda x, y: x.scatter_add(2, (y > 0).long(), y),
+    "scatter reduce": lambda x, y: x.scatter_reduce(2, (y > 0).long(), y, "amax"),
+    "gather": lambda x, y: x.gather(2, (y > 0).long()),
+    "masked fill": lambda x, y: x.masked_fill(y > 0, 1),
+    "cumsum": lambda x, y: x.cumsum(2),
+    "constant pad": lambda x, y: F.pad(x, (1, 0, 0, 1)),
+    "cat": lambda x, y: torch.cat([x, y], 2),
+    "max pool": lambda x, y: F.max_pool2d(x, 1),
+    "average pool": lambda x, y: F.avg_pool2d(x, 1),
+    "full like": lambda x, y: torch.full_like(x, 2).mul(x),
 }
 
 
@@ -49,6 +67,17 @@ def test_any_order_of_axes_and_axes_of_length_one(name):
         with CheckedLayouts():
             z = OPS[name](x, y)
             z.backward(shuffled(rng, z.shape))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_views_with_gaps_or_repeats(name):
+    rng = random.Random(name)
+    for _ in range(12):
+        shape = [rng.choice([1, 3]), rng.choice([2, 4]), 5, rng.choice([2, 3])]
+        larger = shuffled(rng, [n + 1 for n in shape])[1:, 1:, 1:, 1:]
+        x = rng.choice([larger, shuffled(rng, [1, *shape[1:]]).expand(shape)])
+        with CheckedLayouts():
+            OPS[name](x, shuffled(rng, shape))
 
 
 def test_one_channel_stays_channels_last_so_dropout_draws_the_same_mask():

@@ -29,7 +29,7 @@ _SAMPLED = {
     "_prelu_kernel_backward", "mse_loss", "mse_loss_backward", "smooth_l1_loss",
     "smooth_l1_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",
     "binary_cross_entropy_with_logits", "huber_loss", "huber_loss_backward", "linalg_vector_norm",
-    "flip", "roll", "sort", "tril", "triu", "index",
+    "flip", "roll", "sort", "tril", "triu", "index", "index_add", "index_copy", "index_fill",
 }  # fmt: skip
 _CONTIGUOUS = {"native_layer_norm", "native_layer_norm_backward", "glu_backward", "im2col"}
 # On some devices these follow the memory format of their input, as upsampling and the vendors'

@@ -24,8 +24,11 @@ def check_types(
     if "backward" in info.name or any(_LONGEST_AXIS ** t.dim() > _MOST_ELEMENTS for t in tensors):
         return  # backward kernels trust their sizes, and autograd gives them the forward types
 
+    # Along an axis of length one, a reduction may skip the kernel that its tiles would call.
+    shortest = 2 if len(tensors) == 1 else 0
+
     def shrunken(tensor: Tensor) -> Tensor:
-        return tensor.new_zeros([min(n, _LONGEST_AXIS) for n in tensor.shape])
+        return tensor.new_zeros([min(max(n, shortest), _LONGEST_AXIS) for n in tensor.shape])
 
     def small(argument: Any) -> Any:
         if isinstance(argument, list) and all(type(n) is int for n in argument):
