@@ -1,0 +1,1 @@
+"""Runs the large ops of unedited TensorFlow programs inside a budget."""

@@ -1,0 +1,18 @@
+"""TensorFlow's ops, written as ATen ops that the engine tiles. Nothing here imports TensorFlow."""
+
+from . import (  # noqa: F401
+    convolution,
+    index,
+    loss,
+    matmul,
+    norm,
+    pointwise,
+    pooling,
+    reduction,
+    resize,
+    sampling,
+    shape,
+)
+from .registry import TRANSLATIONS, InvalidArgument, Translation, Untranslatable
+
+__all__ = ["TRANSLATIONS", "InvalidArgument", "Translation", "Untranslatable"]
