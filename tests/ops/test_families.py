@@ -343,9 +343,10 @@ def test_roi_align_on_many_masks_of_one_channel(device):
     x = randn(30, 1, 256, 256, device=device)  # more than the largest tile of this budget
     options = {"tile": 1 << 20, "limit": "256MiB", "device": device}
     check(lambda t: roi_align(t, boxes, 2), x, ops="roi_align _roi_align_backward", **options)
-    with tiled(**options):
-        masks = torch.ones(300, 1, 512, 512, device=device)  # more than the budget
+    with tiled(**options) as run:
+        masks = torch.ones(300, 1, 512, 512, device=device)  # a broadcast larger than the budget
         assert roi_align(masks, boxes.float(), 2).eq(1).all()
+    assert run.report().peak_bytes <= run.report().budget_bytes
 
 
 def test_an_image_without_objects_materializes_nothing(device):

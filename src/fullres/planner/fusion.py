@@ -94,6 +94,9 @@ def held_sizes(steps: list[Step]) -> list[int]:
         if step.arguments is not None and tile_op and tile_op.is_view and step is not steps[-1]:
             nbytes = sum(sizes[a] for a in step.arguments if a is not None)
         sizes.append(nbytes)
+    for place in steps[-1].arguments or ():  # a root's kernel may make its inputs contiguous
+        if place is not None and steps[-1].node.tile_op and steps[-1].node.tile_op.is_fusion_root:
+            sizes[place] = max(sizes[place], steps[place].nbytes)
     return sizes
 
 
