@@ -1,14 +1,16 @@
 """A `BudgetError` names the real cause, and a budget that is enough."""
 
+import gc
 import re
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import fullres
 
-pytestmark = pytest.mark.filterwarnings("ignore:fullres. Memory peaked")
+pytestmark = pytest.mark.filterwarnings("ignore:fullres. (Memory peaked|some tensors are lost)")
 
 
 def error_of(work, limit):
@@ -21,13 +23,89 @@ def ranked(size):
     return torch.ones(size, requires_grad=True).neg().sort().values.square().sum().backward()
 
 
-def test_the_budget_that_it_names_also_fits_the_backward_pass():
-    message = error_of(lambda: ranked(5_000_000), "64MiB")
+def large(*shape):
+    return torch.rand(shape, requires_grad=True) + 1
+
+
+def earlier_op_with_a_larger_backward_pass():
+    first = large(3_500_000).cumprod(0).sum()
+    (first + torch.rand(4_000_000).sort().values.sum()).backward()
+
+
+def deferred_op_that_needs_more():
+    first = large(30_000_000).cumprod(0)
+    (torch.rand(4_000_000).sort().values.sum() + first.sum()).backward()
+
+
+def many_small_weights():
+    model = nn.Sequential(*[nn.Linear(120, 120) for _ in range(700)])
+    (model(torch.rand(2, 120)).sum() + large(1_500_000).sort().values.sum()).backward()
+    torch.optim.Adam(model.parameters()).step()
+
+
+def fused_optimiser():
+    layer = nn.Linear(4000, 4000)
+    (layer(torch.rand(2, 4000)).sum() + torch.rand(4_000_000).sort().values.sum()).backward()
+    torch.optim.Adam(layer.parameters(), fused=True).step()
+
+
+def fails_in_the_backward_pass():
+    nn.LSTM(64, 64)(torch.rand(30_000, 1, 64))[0].square().mean().backward()
+
+
+STEPS = {
+    "sort": lambda: ranked(5_000_000),
+    "scan": lambda: large(8_000_000).logcumsumexp(0).sum().backward(),
+    "small result": lambda: torch.linalg.det(large(200_000, 8, 8)).sum().backward(),
+    "earlier op": earlier_op_with_a_larger_backward_pass,
+    "deferred op": deferred_op_that_needs_more,
+    "small weights": many_small_weights,
+    "fused optimiser": fused_optimiser,
+    "backward": fails_in_the_backward_pass,
+}
+
+
+def advised(message):
+    return re.search(r"A budget of (\w+) would do", message)[1]
+
+
+def fits(work, limit):
+    with fullres.budget(limit, device="cpu") as run:
+        work()
+    return run.report().peak_bytes <= run.report().budget_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STEPS)
+def test_the_budget_that_it_names_fits_the_step(name):
+    message = error_of(STEPS[name], "64MiB")
     assert "NumPy" not in message
-    enough = re.search(r"A budget of (\w+) would do for this op and its backward pass", message)[1]
-    with fullres.budget(enough, device="cpu") as run:
-        ranked(5_000_000)
-    assert run.report().peak_bytes <= run.report().budget_bytes
+    assert ("would do for the whole step" in message) == (name == "backward")
+    assert fits(STEPS[name], advised(message))
+
+
+def test_inference_is_not_told_to_make_room_for_gradients():
+    def work():
+        return torch.ones(5_000_000).sort()
+
+    gc.collect()
+    gc.freeze()  # A graph that another test has left alive would count as a pass to come.
+    training = error_of(work, "64MiB")
+    with torch.no_grad():
+        inference = error_of(work, "64MiB")
+        assert fits(work, advised(inference))
+    assert "backward" not in inference
+    assert int(advised(inference)[:-3]) < int(advised(training)[:-3])
+
+
+@pytest.mark.slow
+def test_a_later_op_is_left_to_the_estimate():
+    def work():
+        (large(6_000_000).cumprod(0).sum() + large(20_000_000).cummax(0).values.sum()).backward()
+
+    message = error_of(work, "64MiB")
+    assert "after this op cannot be known yet: `fullres estimate`" in message
+    assert fits(work, fullres.estimate(work).smallest_budget_bytes)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,19 @@ from collections.abc import Iterable
 
 import torch
 
-from ..ir.box import ceil_div
-from ..ir.node import SourceLocation
+from ..ir.box import ceil_div, volume
+from ..ir.node import Node, SourceLocation
+from ..ir.traversal import pending
 from ..memory.oom import BudgetError, InternalOOM
+from ..memory.pool import MemoryPool
 from ..sizes import MIB, format_size
+from . import torch_private
+from .live_tensors import live_tensors
 from .storage_record import StorageRecord
-from .storage_table import StorageTable
+from .storage_table import TRACKED, StorageTable
 
 _STEP = 32 * MIB  # A recommended budget is a multiple of this.
+_WITH_STATE = 4  # A weight comes with a gradient and two moments of its own size.
 
 
 def budget_error(
@@ -21,7 +26,8 @@ def budget_error(
     arguments: Iterable[StorageRecord] = (),
 ) -> BudgetError:
     """Return the error for the op at `caller`, or for the deferred op that `oom` names."""
-    pool, own = storages.pool, {record for record in arguments if record.counted}
+    pool, operands = storages.pool, set(arguments)
+    own = {record for record in operands if record.counted}
     if isinstance(oom.origin, SourceLocation):
         origin, need, how = oom.origin, oom.need, "for its smallest tile"
     else:
@@ -29,9 +35,10 @@ def budget_error(
         need = oom.need + sum(record.nbytes for record in own)
     causes = _unspillable(storages, own)
     fixed = sum(causes.values())
-    # The op's backward pass holds the same tensors again, and a gradient for each.
-    trains = torch.is_grad_enabled() and not isinstance(oom.origin, SourceLocation)
-    enough = max(need * (2 if trains else 1) + fixed, pool.limit) * 5 // 4 + _STEP
+    read = sum(record.nbytes for record in operands)
+    deferred = pending(record.node for record in storages.virtual_records() if record.node)
+    hardest = max([need, *map(_smallest_tile, deferred)])
+    advice = _advice(pool, hardest, min(read, need), fixed)
     place = origin.place + (f" (called from {origin.called_from})" if origin.called_from else "")
     parts = [
         f"{format_size(nbytes)} {cause}"
@@ -46,12 +53,49 @@ def budget_error(
         cause = f"{wants}. The budget is {budget}, and part of it cannot be spilled: {full}"
     else:
         cause = f"{wants}. The budget is {budget}"
-    return BudgetError(
-        f"fullres ran out of memory on {pool.device}: {cause}. A budget of "
-        f"{ceil_div(enough, _STEP) * _STEP // MIB}MiB would do for this op"
-        f"{' and its backward pass' if trains else ''}. The rest of the step has not run yet, and "
-        "`fullres estimate` finds the budget for all of it."
+    return BudgetError(f"fullres ran out of memory on {pool.device}: {cause}. {advice}")
+
+
+def _advice(pool: MemoryPool, need: int, read: int, fixed: int) -> str:
+    """Name a budget for all that is known of the step. Its hardest op takes `need` bytes.
+
+    Of those, `read` are operands. Only the ops that a forward pass has yet to call are unknown.
+    """
+    with torch_private.below_the_mode():
+        alive = live_tensors(pool.device)
+    in_backward = torch_private.backward_pass() >= 0
+    trains = in_backward or torch.is_grad_enabled() or any(t.grad_fn is not None for t in alive)
+    if trains:
+        weights = [t.numel() * t.itemsize for t in alive if t.requires_grad and t.is_leaf]
+        need = max(
+            # A backward op holds its forward op's tensors, a gradient for each, and a workspace.
+            need if in_backward else 2 * need + read,
+            3 * (pool.limit - fixed),  # This is the same for the earlier ops, which all fitted.
+            _WITH_STATE * max(weights, default=0),  # A fused optimiser updates each weight whole.
+        )
+        fixed += _WITH_STATE * sum(nbytes for nbytes in weights if nbytes < TRACKED)
+    enough = ceil_div(max(need + fixed, pool.limit) * 5 // 4 + _STEP, _STEP) * _STEP
+    advice = f"A budget of {enough // MIB}MiB would do for "
+    if in_backward:
+        return (
+            f"{advice}the whole step, unless that has another forward pass. `fullres estimate` "
+            "finds the smallest budget."
+        )
+    rest = ", with its backward pass and the optimiser's update" if trains else ""
+    return (
+        f"{advice}the step up to this op{rest}. What the program calls after this op cannot be "
+        "known yet: `fullres estimate` follows the whole step, and finds its smallest budget."
     )
+
+
+def _smallest_tile(node: Node) -> int:
+    """Return the memory that a deferred op takes when every axis that can be split has been."""
+    if (op := node.tile_op) is None or op.order is None or op.is_view:
+        return 0
+    box = tuple((0, 1 if axis in op.order else n) for axis, n in enumerate(node.shape + op.inner))
+    boxes = [(node, box[: node.rank]), *zip(node.inputs, op.needs(box))]
+    nbytes = sum(volume(part) * array.dtype.itemsize for array, part in boxes if part is not None)
+    return nbytes + op.scratch(box, nbytes)
 
 
 def _unspillable(storages: StorageTable, own: set[StorageRecord]) -> dict[str, int]:
