@@ -1,9 +1,12 @@
 """Recurrent layers whose batch does not fit run on a few sequences at a time."""
 
+from unittest import mock
+
 import pytest
 import torch
 from harness import CLOSE, outputs_and_gradients, randn
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import fullres
@@ -50,14 +53,50 @@ def test_parts_give_the_results_of_the_whole_batch(make, device):
     torch.testing.assert_close(got, want, **CLOSE)
 
 
+def compare_in_parts(layer, forward, x, device="cpu", **tolerances):
+    def step():
+        torch.manual_seed(1)
+        layer.zero_grad()
+        found = outputs_and_gradients(forward, [x]) + [p.grad for p in layer.parameters()]
+        return found, torch.get_rng_state()
+
+    want = step()
+    with (
+        mock.patch.object(recurrent, "_split", wraps=recurrent._split) as padded,
+        mock.patch.object(recurrent, "_split_packed", wraps=recurrent._split_packed) as packed,
+        fullres.budget("1GiB", device=device),
+    ):
+        got = step()
+    (split,) = {call.args[1] for call in padded.call_args_list + packed.call_args_list}
+    assert split < x.shape[1]
+    torch.testing.assert_close(got, want, **CLOSE | tolerances)
+
+
 @pytest.mark.usefixtures("little_room")
-def test_dropout_between_layers_keeps_its_masks():
-    layer, x = nn.GRU(4, 6, 2, dropout=0.5).double(), randn(5, 9, 4)
-    torch.manual_seed(1)
-    want = layer(x)
-    torch.manual_seed(1)
-    with fullres.budget("1GiB", device="cpu"):
-        torch.testing.assert_close(layer(x), want, **CLOSE)
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # only the first is fused
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "bias": False}])
+def test_dropout_between_layers_keeps_its_masks(batch_first, dtype, options):
+    layer = nn.LSTM(4, 6, 3, dropout=0.5, batch_first=batch_first, dtype=dtype, **options)
+    tolerances = {"atol": 1e-5, "rtol": 1e-4} if dtype == torch.float32 else {}
+    x = randn(9, 9, 4).to(dtype)
+    compare_in_parts(layer, lambda t: tree_leaves(layer(t)), x, **tolerances)
+
+
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize("make", LAYERS)
+def test_packed_sequences(make, device):
+    try:
+        layer = make().to(device, torch.float64)
+    except NotImplementedError:
+        pytest.skip("this device has no recurrent kernels")
+
+    def forward(t):
+        packed = pack_padded_sequence(t, [3, 9, 1, 9, 5, 2, 7], enforce_sorted=False)
+        y, state = layer(packed, layer(packed)[1])
+        return [y.data, *tree_leaves(state)]
+
+    compare_in_parts(layer, forward, randn(9, 7, 4, device=device), device)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")

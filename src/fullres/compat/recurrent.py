@@ -36,34 +36,77 @@ def splitting_batches(session: Session) -> Iterator[None]:
 
 def _in_parts(session: Session, layer: Any, *args: Any, **kwargs: Any) -> Any:
     engine = session.idle_engine()
-    is_packed = len(args) != 9 or not isinstance(args[3], bool)
-    if engine is None or kwargs or is_packed or torch_private.is_tracing():
+    if engine is None or kwargs or len(args) != 9 or torch_private.is_tracing():
         return layer(*args, **kwargs)
-    x, state, _, _, depth, dropout, training, _, batch_first = args
+    is_packed = not isinstance(args[3], bool)  # then the sizes of its batches come second
+    x, state, _, _, depth, dropout, training = args[0], *args[1 + is_packed : 7 + is_packed]
     states = [state] if isinstance(state, Tensor) else list(state)
-    if x.device != engine.device or x.dim() != 3 or not _is_fused(x, states):
+    if x.device != engine.device or x.dim() != 3 - is_packed or not _is_fused(x, states, is_packed):
         return layer(*args)
-    if training and dropout and depth > 1:
-        return layer(*args)  # parts would draw other masks for the dropout between layers
-    batch_axis = 0 if batch_first else 1
-    batch, length = x.shape[batch_axis], x.shape[1 - batch_axis]
+    batch_axis = 0 if args[8] else 1
+    batch = int(args[1][0]) if is_packed else x.shape[batch_axis]
+    length = len(args[1]) if is_packed else x.shape[1 - batch_axis]
     width = RECURRENT_WORKSPACE * len(states[-1]) * max(states[-1].shape[-1], x.shape[-1])
     per_sequence, limit = max(1, length * width * x.itemsize), engine.pool.limit
     if batch * per_sequence <= limit * _LARGEST_WHOLE or any(s.shape[1] != batch for s in states):
         return layer(*args)
-    size, results = max(1, int(limit * _LARGEST_PART / per_sequence)), []
-    for part, *begun in zip(x.split(size, batch_axis), *[s.split(size, 1) for s in states]):
+    size = max(1, int(limit * _LARGEST_PART / per_sequence))
+
+    def call(inputs: list[Tensor], begun: list[Tensor], *options: Any) -> Any:
         begun = [s.contiguous() for s in begun]
-        y, *ended = layer(part, begun[0] if isinstance(state, Tensor) else begun, *args[2:])
-        results.append([y.transpose(0, 1) if batch_first else y, *ended])
-    y, *ended = (torch.cat(parts, 1) for parts in zip(*results))
-    return y.transpose(0, 1) if batch_first else y, *ended
+        return layer(*inputs, begun[0] if isinstance(state, Tensor) else begun, *options)
+
+    drops = training and dropout and depth > 1
+    if drops and (is_packed or not x.is_cpu):
+        return layer(*args)  # cuDNN draws the masks itself, and would draw others for parts
+    if is_packed:
+        return _split_packed(call, size, x, args[1], states, *args[3:])
+    split = _layer_by_layer if drops else _split
+    y, *ended = split(call, size, x.transpose(0, 1) if args[8] else x, states, *args[2:8])
+    return y.transpose(0, 1) if args[8] else y, *ended
 
 
-def _is_fused(x: Tensor, states: list[Tensor]) -> bool:
+def _split(call: Any, size: int, x: Tensor, states: list[Tensor], *options: Any) -> list[Tensor]:
+    """Run `size` sequences at a time. Time is the first axis of `x` and of the output."""
+    parts = zip(*[tensor.split(size, 1) for tensor in (x, *states)])
+    results = [call([part], begun, *options, False) for part, *begun in parts]
+    return [torch.cat(pieces, 1) for pieces in zip(*results)]
+
+
+def _layer_by_layer(
+    call: Any, size: int, x: Tensor, states: list[Tensor], weights: list[Tensor], biased: bool,
+    depth: int, dropout: float, *options: Any,
+) -> list[Tensor]:  # fmt: skip
+    """Split each layer of a stack, and draw the masks between them for the whole batch."""
+    count, results = len(weights) // depth, []
+    for level, begun in enumerate(zip(*[state.chunk(depth) for state in states])):
+        own = weights[level * count : (level + 1) * count]
+        x = torch.dropout(x, dropout, True) if level else x
+        x, *ended = _split(call, size, x, list(begun), own, biased, 1, 0.0, *options)
+        results.append(ended)
+    return [x, *[torch.cat(levels) for levels in zip(*results)]]
+
+
+def _split_packed(
+    call: Any, size: int, x: Tensor, batch_sizes: Tensor, states: list[Tensor], *options: Any
+) -> tuple[Tensor, ...]:
+    """Pack `size` sequences at a time. The rows of `x` go by time, and then by sequence."""
+    starts, places, results = batch_sizes.cumsum(0) - batch_sizes, [], []
+    for first in range(0, int(batch_sizes[0]), size):
+        sequences = torch.arange(first, first + size, device=batch_sizes.device)
+        running = sequences < batch_sizes[:, None]
+        places.append((starts[:, None] + sequences)[running].to(x.device))
+        packed = [x.index_select(0, places[-1]), running.sum(1)[running[:, 0]]]
+        results.append(call(packed, [s[:, first : first + size] for s in states], *options))
+    outputs, *ended = zip(*results)
+    y = torch.cat(outputs).index_select(0, torch.cat(places).argsort())
+    return y, *[torch.cat(pieces, 1) for pieces in ended]
+
+
+def _is_fused(x: Tensor, states: list[Tensor], is_packed: bool) -> bool:
     """Other layers are made of ordinary ops, whose parts would be too small to spill."""
     if not x.is_cpu:
         return bool(torch.backends.cudnn.enabled)
     is_plain_lstm = len(states) == 2 and states[0].shape == states[1].shape
     has_kernel = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return is_plain_lstm and bool(has_kernel) and x.dtype != torch.float64
+    return is_plain_lstm and not is_packed and bool(has_kernel) and x.dtype != torch.float64
