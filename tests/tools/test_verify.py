@@ -10,7 +10,12 @@ from torch import nn
 
 import fullres
 from fullres.cli import main
+from fullres.devices.cpu import CpuBackend
+from fullres.dispatch import whole_first
+from fullres.dispatch.fallback import run_eagerly
 from fullres.dispatch.op_info import info_of
+from fullres.dispatch.storage_record import State
+from fullres.dispatch.storage_table import StorageTable
 from fullres.ops.primitives.map import elementwise
 from fullres.ops.registry import RULES
 
@@ -68,6 +73,44 @@ def test_a_planted_wrong_rule_is_caught(model, step, plant):
     beyond = {row.name for row in found.differences if row.difference > row.tolerance}
     assert beyond == {"0.weight", "1.weight", "1.bias"}
     assert "gradients  0.weight" in str(found)
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch, device):
+    """On a CPU, this makes the engine swap and replay whole tensors as it does on a GPU."""
+    monkeypatch.setattr(CpuBackend, "is_asynchronous", device == "cpu")
+    model = nn.Sequential(*conv_norm_relu(), nn.Conv2d(8, 8, 3), nn.GELU(), nn.Dropout(0.2))
+    model, x = model.to(device), torch.rand(2, 3, 48, 48, device=device)
+    return model, lambda: model(x).square().mean()
+
+
+def test_on_a_gpu_it_also_swaps_and_recomputes(like_a_gpu):
+    found = fullres.verify(*like_a_gpu, tile="128KiB")
+    assert (found.verdict, found.notes) == ("same", ())
+    assert min(found.swapped_bytes, found.recomputed_bytes) >= 2 * 8 * 46 * 46 * 8
+    assert "swapped and" in str(found)
+
+
+@pytest.mark.parametrize("state", [State.SWAPPED, State.DROPPED])
+def test_a_tensor_that_comes_back_wrong_is_caught(like_a_gpu, monkeypatch, state):
+    right = StorageTable.make_resident
+
+    def wrong(storages, record, *args):
+        spoilt.extend([record] if record.state is state and record.dtype == torch.float64 else [])
+        right(storages, record, *args)
+
+    def spoiling(storages, call):
+        for record in {*spoilt} & {*call.records}:
+            record.tensor().mul_(1.001)
+            spoilt.remove(record)
+        return run_eagerly(storages, call)
+
+    spoilt = []
+    monkeypatch.setattr(StorageTable, "make_resident", wrong)
+    monkeypatch.setattr(whole_first, "run_eagerly", spoiling)
+    found = fullres.verify(*like_a_gpu, tile="128KiB")
+    assert found.verdict == "different"
+    assert "Only the run that swaps" in found.notes[0]
 
 
 def conv_norm_relu():

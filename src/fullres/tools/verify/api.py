@@ -7,16 +7,16 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from ...api import budget
 from ...dispatch.session import Session
 from ...errors import UsageError
 from ...memory.oom import is_refusal
 from ...sizes import parse_size
 from ..dry_run.snapshot import Snapshot
 from ..dry_run.step_hooks import StepOver
+from .budgeted import Budgeted
 from .record import Observed, StepRecorder
 from .result import Verification
-from .runs import FailedInFloat64, too_large, verification
+from .runs import PLAIN, FailedInFloat64, Way, too_large, verification
 
 
 def verify(
@@ -25,8 +25,8 @@ def verify(
     """Check that a step gives the same loss, gradients and buffers in tiles as it does plainly.
 
     The step runs three times from the present random state, in float64 if it can: twice plainly and
-    once with tiles forced. So it must fit plainly. The model, its gradients, optimisers and the
-    random state are left as they were.
+    once with tiles forced. On a GPU, a fourth run swaps and recomputes whole tensors. The step must
+    fit plainly. The model, its gradients, optimisers and the random state are left as they were.
 
     Args:
         model: The module whose gradients and buffers to compare. Others that run are compared too.
@@ -42,16 +42,17 @@ def verify(
         raise UsageError("`verify` needs plain runs, so call it outside the budget.")
     size = None if tile is None else parse_size(tile, "tile", relative=False).nbytes
     snapshot, first = Snapshot(), True
+    device = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
 
-    def run(float64: bool, perturbed: bool = False, tile: int | None = None) -> Observed:
+    def run(float64: bool, way: Way = "plainly", tile: int | None = None) -> Observed:
         nonlocal first
         may_narrow, first = first, False
+        recorder = StepRecorder("backward", _stop, float64, perturbed=way == "plainly again")
+        budgeted = None if way in PLAIN else Budgeted(tile=tile, device=device)
         try:
-            return _observe(
-                model, step, snapshot, StepRecorder("backward", _stop, float64, perturbed), tile
-            )
+            return _observe(model, step, snapshot, recorder, budgeted)
         except Exception as error:
-            if tile is None and isinstance(error, RuntimeError) and is_refusal(error):
+            if way in PLAIN and isinstance(error, RuntimeError) and is_refusal(error):
                 raise too_large() from error
             if not may_narrow:
                 raise
@@ -69,11 +70,11 @@ def _stop() -> NoReturn:
 
 def _observe(
     model: nn.Module, step: Callable[[], object], snapshot: Snapshot, recorder: StepRecorder,
-    tile: int | None,
+    budgeted: Budgeted | None,
 ) -> Observed:  # fmt: skip
-    device = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
     with ExitStack() as exits:
-        tiled = None if tile is None else exits.enter_context(budget(tile=tile, device=device))
+        if budgeted:
+            exits.enter_context(budgeted.active())
         exits.enter_context(snapshot.copying_on_write())
         exits.enter_context(recorder.active())
         recorder.adopt(model, name="")
@@ -84,5 +85,5 @@ def _observe(
                 weights = torch.arange(loss.numel(), device=loss.device).cos().view(loss.shape)
                 loss.backward(weights.to(loss.dtype))
         observed = recorder.observed()
-    observed["ops_tiled"] = tiled.report().ops_tiled if tiled else {}
+        observed["remedies"] = tuple(budgeted.remedies()) if budgeted else ()
     return observed

@@ -38,29 +38,28 @@ def main(args: argparse.Namespace) -> int:
     import torch
 
     from ...api import budget
-    from .runs import FailedInFloat64, too_large, verification
+    from .runs import PLAIN, FailedInFloat64, Way, too_large, verification
 
     budget(**settings)  # refuses a bad device now, and not after two runs
     numbers = count()
 
-    def run(float64: bool, perturbed: bool = False, tile: int | None = None) -> "Observed":
+    def run(float64: bool, way: Way = "plainly", tile: int | None = None) -> "Observed":
         number = next(numbers)
         file = folder / f"observed-{number}"
-        way = "in tiles" if tile else "plainly again" if perturbed else "plainly"
         try:
             dry_runs.run(
                 f"running the first step {way}{'' if float64 else ', in its own types'}",
                 f"{__package__}.child:observe",
                 seed=args.seed,
                 float64=float64,
-                perturbed=perturbed,
-                options=tile and settings | {"tile": tile},
+                perturbed=way == "plainly again",
+                options=None if way in PLAIN else settings | {"tile": tile},
                 file=str(file),
             )
         except parent.ProgramFailed as failure:
             facts = failure.facts
-            if tile:
-                failure.args = (f"Only the run in tiles failed. {failure}",)
+            if way not in PLAIN:
+                failure.args = (f"Only the run {way} failed. {failure}",)
             elif facts.get("out_of_memory"):
                 raise too_large() from None
             elif not number and "said" in facts:

@@ -1,11 +1,13 @@
-"""Compares the differences that tiles make with the noise between two plain runs."""
+"""Compares the differences that a budget makes with the noise between two plain runs."""
 
 from collections.abc import Iterator
+from itertools import chain
 from math import inf, isfinite
 
 import torch
 from torch import Tensor
 
+from .budgeted import Remedies
 from .record import Observed
 from .result import Difference, Verdict, Verification
 
@@ -13,8 +15,12 @@ _MARGIN = 30  # times the noise, which one disturbance only samples
 
 
 def judge(
-    plain: Observed, again: Observed, tiled: Observed, tile: int, notes: list[str]
-) -> Verification:
+    plain: Observed, again: Observed, tiled: Observed, swapped: Observed | None, tile: int,
+    notes: list[str],
+) -> Verification:  # fmt: skip
+    budgeted = [tiled, swapped] if swapped else [tiled]
+    ops_tiled = Remedies(*tiled["remedies"]).ops_tiled
+    moved = Remedies(*swapped["remedies"]) if swapped else None
     trained = [*plain["tensors"]["gradients"].values()]
     dtype = max((t.real.dtype for t in trained), key=lambda d: torch.finfo(d).eps)
     eps = torch.finfo(dtype).eps
@@ -25,10 +31,13 @@ def judge(
     noisiest, floor = 1e-2, min(300 * eps, 0.1)
     if dtype == torch.float64:
         noisiest, floor = 1e-7, max(1e-10, drift)
-    differences = [
-        row for kind in plain["tensors"] for row in _compare(kind, plain, again, tiled, eps, floor)
+    by_run = [
+        [row for kind in plain["tensors"] for row in _compare(kind, plain, again, run, eps, floor)]
+        for run in budgeted
     ]
-    same_stream = _same(plain["random_state"], tiled["random_state"])
+    ascending = sorted(chain(*by_run), key=lambda row: row.difference)
+    differences = [*{(row.kind, row.name): row for row in ascending}.values()]  # the worse of each
+    same_stream = all(_same(plain["random_state"], run["random_state"]) for run in budgeted)
     steady = _same(plain["random_state"], again["random_state"])
     noise = max(row.noise for row in differences)
     verdict: Verdict = "inconclusive"
@@ -54,20 +63,26 @@ def judge(
             "At this size, plain PyTorch's own long sums can be off by as much as the differences. "
             "Verify with a smaller input."
         )
-    elif not tiled["ops_tiled"]:
+    elif not ops_tiled:
         notes.append("No op ran in tiles, so nothing was tested. Give a smaller tile.")
     elif verdict != "different":
         verdict = "same"
+    if moved and not (moved.swapped_bytes or moved.recomputed_bytes):
+        notes.append("No tensor was large enough to be swapped. A larger input tests that too.")
+    elif moved and beyond and all(row.difference <= row.tolerance for row in by_run[0]):
+        notes.append("The run in tiles agrees. Only the run that swaps and recomputes does not.")
     if plain["faked_cuda"]:
         notes.append("The step asked for a GPU and there is none, so this checks a CPU's kernels.")
     return Verification(
         verdict=verdict,
         dtype=str(dtype).removeprefix("torch."),
         tile_bytes=tile,
-        ops_tiled=tiled["ops_tiled"],
+        ops_tiled=ops_tiled,
         differences=tuple(sorted(differences, key=lambda row: -row.difference)),
         same_random_stream=same_stream,
         notes=tuple(notes),
+        swapped_bytes=moved.swapped_bytes if moved else None,
+        recomputed_bytes=moved.recomputed_bytes if moved else None,
     )
 
 

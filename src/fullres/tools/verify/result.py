@@ -10,9 +10,9 @@ from ..output import labelled
 Verdict = Literal["same", "different", "inconclusive"]
 _LISTED = 8
 _HEADLINES = {
-    "same": "Same: in tiles the step agrees with plain PyTorch, up to rounding.",
-    "different": "Different: in tiles the step does not agree with plain PyTorch.",
-    "inconclusive": "Inconclusive: this step cannot show whether tiles change the result.",
+    "same": "Same: with fullres the step agrees with plain PyTorch, up to rounding.",
+    "different": "Different: with fullres the step does not agree with plain PyTorch.",
+    "inconclusive": "Inconclusive: this step cannot show whether fullres changes the result.",
 }
 
 
@@ -28,7 +28,7 @@ class Difference:
     """It is "loss", "gradients" or "buffers"."""
     name: str
     difference: float
-    """The distance in tiles. It is infinite if one run lacks the tensor, or only one has a NaN."""
+    """The distance with fullres, or infinity if one run lacks the tensor or only one has a NaN."""
     noise: float
     """The distance of a second plain run, whose weights were moved by one rounding error."""
     tolerance: float
@@ -36,7 +36,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Verification:
-    """A step in tiles against plain PyTorch. It is true only if the verdict is "same"."""
+    """A step with fullres against plain PyTorch. It is true only if the verdict is "same"."""
 
     verdict: Verdict
     dtype: str
@@ -46,6 +46,9 @@ class Verification:
     """One entry for each tensor, with the largest difference first."""
     same_random_stream: bool
     notes: tuple[str, ...]
+    swapped_bytes: int | None = None
+    """This and `recomputed_bytes` describe the run on whole tensors, which only a GPU has."""
+    recomputed_bytes: int | None = None
 
     def __bool__(self) -> bool:
         return self.verdict == "same"
@@ -59,7 +62,7 @@ class Verification:
         return {"format": 1, **asdict(self), "differences": rows, "notes": list(self.notes)}
 
     def __str__(self) -> str:
-        table = [f"{'':11}{'tensors':>8}{'in tiles':>10}{'noise':>10}{'allowed':>10}  largest in"]
+        table = [f"{'':11}{'tensors':>8}{'fullres':>10}{'noise':>10}{'allowed':>10}  largest in"]
         for kind in ("loss", "gradients", "buffers"):
             if rows := [row for row in self.differences if row.kind == kind]:
                 worst, noise = rows[0], max(row.noise for row in rows)
@@ -73,7 +76,11 @@ class Verification:
             parts.append("\n".join(["Beyond what is allowed:", *listed, *more]))
         ran = f"{sum(self.ops_tiled.values())} ops in tiles of {format_size(self.tile_bytes)}"
         stream = "The same" if self.same_random_stream else "Another"
-        rest = [("Ran", f"{ran}, in {self.dtype}."), ("Random", f"{stream} stream afterwards.")]
+        rest = [("Ran", f"{ran}, in {self.dtype}.")]
+        if self.swapped_bytes is not None and self.recomputed_bytes is not None:
+            swapped, again = format_size(self.swapped_bytes), format_size(self.recomputed_bytes)
+            rest.append(("Also", f"On whole tensors, {swapped} swapped and {again} recomputed."))
+        rest.append(("Random", f"{stream} stream afterwards."))
         rest += [("Note", note) for note in self.notes]
         if self.verdict == "different":
             rest.append(("Next", "Do not train this model under a budget, and report this output."))

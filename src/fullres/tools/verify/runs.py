@@ -1,17 +1,21 @@
-"""Makes the three runs of a verification, in this process or in others."""
+"""Makes the runs of a verification, in this process or in others."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ...errors import FullresError, UsageError
 from ...sizes import MIB
+from .budgeted import Remedies
 from .compare import judge
 from .record import Observed
 from .result import Verification
 
+Way = Literal["plainly", "plainly again", "in tiles", "with swapping"]
+PLAIN = "plainly", "plainly again"
+
 
 class Runner(Protocol):
     def __call__(
-        self, float64: bool, perturbed: bool = False, tile: int | None = None
+        self, float64: bool, way: Way = "plainly", tile: int | None = None
     ) -> Observed: ...
 
 
@@ -40,9 +44,11 @@ def verification(run: Runner, tile: int | None) -> Verification:
         plain = run(float64)
     if not plain["tensors"]["gradients"]:
         raise UsageError("The step made no gradients, so there is nothing to compare.")
-    again = run(float64, perturbed=True)
+    again = run(float64, "plainly again")
     tile = tile or _tile_for(plain)
-    return judge(plain, again, run(float64, tile=tile), tile, notes)
+    tiled = run(float64, "in tiles", tile)
+    swapped = run(float64, "with swapping") if Remedies(*tiled["remedies"]).on_gpu else None
+    return judge(plain, again, tiled, swapped, tile, notes)
 
 
 def _tile_for(plain: Observed) -> int:
