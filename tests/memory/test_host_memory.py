@@ -1,14 +1,21 @@
 """A cgroup's limit bounds "auto". Each test lays out the files that Linux would show."""
 
+import json
+import re
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from fresh_process import linux
 
 import fullres
 from fullres.memory import host_memory as module
 from fullres.memory.host_memory import host_memory
-from fullres.sizes import GIB, MIB
+from fullres.sizes import GIB, KIB, MIB
 
 MACHINE = 64 * GIB, 50 * GIB
 UNLIMITED = 9223372036854771712
@@ -90,3 +97,49 @@ def test_auto_and_percentages_stay_inside_the_group(system):
     assert half.report().budget_bytes == 1536 * MIB
     # Tensors that other tests have left alive are in the group's usage, and in the budget too.
     assert GIB < auto.report().budget_bytes - auto.report().peak_bytes <= 1537 * MIB
+
+
+TRAINING = """
+import torch
+from torch import nn
+layers = [layer for _ in range(6) for layer in (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.GELU())]
+model = nn.Sequential(nn.Conv2d(3, 8, 3), *layers)
+optimizer = torch.optim.Adam(model.parameters())
+for image in torch.utils.data.DataLoader(torch.rand(2, 3, 1600, 1600), num_workers=1):
+    optimizer.zero_grad()
+    model(image).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def anonymous_bytes(process):
+    """Return what a cgroup cannot take back from a process and its workers."""
+    total = 0
+    with suppress(psutil.Error, OSError):
+        for each in (process, *process.children(recursive=True)):
+            text = Path(f"/proc/{each.pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))) * KIB
+    return total
+
+
+@linux
+@pytest.mark.heavy
+def test_run_without_flags_stays_inside_the_group(system, tmp_path):
+    """This test does the kernel's part: it keeps the group's usage up to date."""
+    limit, peak = GIB, 0
+    system("0::/", V2, {"": v2(limit, used=0)})
+    (tmp_path / "train.py").write_text(TRAINING)
+    start = (
+        "import pathlib, runpy, fullres.memory.host_memory as m; m.PROC = pathlib.Path.cwd();"
+        "runpy.run_module('fullres', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", start, "run", "--report", "report.json", "train.py"]
+    with psutil.Popen(command, cwd=tmp_path) as process:
+        while process.poll() is None:
+            peak = max(peak, used := anonymous_bytes(process))
+            (tmp_path / "next").write_text(str(used))
+            (tmp_path / "next").replace(tmp_path / "c group" / "memory.current")
+            time.sleep(0.02)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert process.returncode == 0
+    assert limit // 4 < peak < limit < report["plain_peak_bytes"]
