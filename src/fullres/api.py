@@ -40,6 +40,7 @@ from .dispatch.session import Patch, Progress, Session, Settings
 from .errors import UsageError
 from .memory.tiers.spill_dir import SpillDir
 from .sizes import parse_size
+from .tensorflow.patch import serving_tensorflow
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,6 +62,7 @@ _PATCHES: tuple[Patch, ...] = (
     torch_export.outside_the_mode,
     data_parallel.replicas_in_turn,
     ddp.guarding_the_reducer,
+    serving_tensorflow,
 )
 
 
@@ -185,7 +187,7 @@ def budget(
     spill_dir: str | os.PathLike[str] | None = None,
     tile: int | str | None = None,
 ) -> Run:
-    """Run PyTorch code inside a memory budget, with the same results.
+    """Run PyTorch or TensorFlow code inside a memory budget, with the same results.
 
     Args:
         limit: Bytes, a size ("4GiB", "4 GB", "1.5g"), a share of the device ("80%"), or "auto":

@@ -1,4 +1,4 @@
-"""`fullres run` on TensorFlow and JAX: on stand-ins with their layout, and on the real ones."""
+"""`fullres run` on JAX: on a stand-in with its layout, and on the real one."""
 
 import pytest
 from trainers.comparing import python
@@ -10,10 +10,6 @@ OtherFrameworks().install()
 runpy.run_path("train.py")
 """
 STAND_INS = {
-    "tensorflow/__init__.py": "from .python.eager.backprop import GradientTape\n"
-    "from .python.ops import gradients_util",
-    "tensorflow/python/eager/backprop.py": "class GradientTape:\n def gradient(self, y): return y",
-    "tensorflow/python/ops/gradients_util.py": "def _GradientsHelper(y): return y",
     "jax/__init__.py": "grad = value_and_grad = lambda f: f\nvjp = lambda f, x: f(x)",
 }
 TORCH = "import torch\n(torch.ones(10**6, requires_grad=True) * 2).sum().backward()\n"
@@ -35,15 +31,13 @@ def run(source, folder, *how):
 @pytest.mark.parametrize(
     ("call", "framework"),
     [
-        ("tf.GradientTape().gradient(3)", "TensorFlow"),
-        ("tf.gradients_util._GradientsHelper(3)", "TensorFlow"),
         ("jax.value_and_grad(abs)(-3)", "JAX"),
         ("jax.vjp(abs, -3)", "JAX"),
         ("jax.grad(abs) and 3", None),
     ],
 )
 def test_a_gradient_gives_one_notice_and_an_import_none(call, framework, tmp_path):
-    done = run(f"import jax, tensorflow as tf\nprint({call}, {call})", tmp_path, "-c", WATCH)
+    done = run(f"import jax\nprint({call}, {call})", tmp_path, "-c", WATCH)
     assert done.stdout == "3 3\n"
     notices = [f"trains in {framework}," in line for line in done.stderr.splitlines()]
     assert notices == ([True] if framework else [])
@@ -65,23 +59,11 @@ model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 model.fit(numpy.ones((4, 2)), numpy.ones(4), verbose=0)
 """
-GRAPH = """
-import tensorflow.compat.v1 as tf
-tf.disable_eager_execution()
-tf.train.GradientDescentOptimizer(1).minimize(tf.Variable(1.0) ** 2)
-"""
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    ("source", "framework"),
-    [(FIT.format("tensorflow"), "TensorFlow"), (GRAPH, "TensorFlow"), (FIT.format("jax"), "JAX")],
-    ids=["keras", "graph", "jax"],
-)
-def test_the_real_frameworks(source, framework, tmp_path):
-    log = run(source, tmp_path).stderr
-    assert f"trains in {framework}," in log.splitlines()[-1]
-    assert "AutoGraph" not in log
+def test_the_real_jax(tmp_path):
+    assert "trains in JAX," in run(FIT.format("jax"), tmp_path).stderr.splitlines()[-1]
 
 
 @pytest.mark.heavy

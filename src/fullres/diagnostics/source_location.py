@@ -2,6 +2,9 @@
 
 import os
 import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import lru_cache
 from types import FrameType
@@ -24,6 +27,37 @@ class _Owner(Enum):
     USER = "the user"
 
 
+class _Standing(threading.local):
+    location: SourceLocation | None = None
+
+
+_standing = _Standing()
+
+
+class standing_at:
+    """Gives the ops in its block the place of an op in a graph, which was made long before."""
+
+    def __init__(self, location: SourceLocation | None) -> None:
+        self._location = location
+
+    def __enter__(self) -> None:
+        self._before, _standing.location = _standing.location, self._location or _standing.location
+
+    def __exit__(self, *_: object) -> None:
+        _standing.location = self._before
+
+
+def locate_in_stack(op: str, stack: Sequence[tuple[str, int]], name: str) -> SourceLocation:
+    """Return the user's innermost line in a recorded stack, or else in the running one.
+
+    The op's `name` in its graph tells the layers apart that one line has made.
+    """
+    own = [(file, line) for file, line in stack if _owner(file) is _Owner.USER]
+    if own:
+        return SourceLocation(op, *own[-1], name)
+    return replace(users_line(op, sys._getframe(1)), called_from=name)
+
+
 @lru_cache(maxsize=4096)
 def _owner(file: str) -> _Owner:
     if file.startswith((_TORCH, _FULLRES, "<frozen")):
@@ -35,6 +69,8 @@ def _owner(file: str) -> _Owner:
 
 def locate_op(op: str) -> SourceLocation:
     """Return the user's line behind the running op."""
+    if _standing.location is not None:
+        return replace(_standing.location, op=op)
     return users_line(op, sys._getframe(1))
 
 
@@ -43,6 +79,8 @@ def locate_layer(op: str) -> SourceLocation:
 
     For a model from a library, the user's line would be the same `trainer.train()` for every op.
     """
+    if _standing.location is not None:
+        return replace(_standing.location, op=op)
     layer, user = _walk(sys._getframe(1))
     if user is None:
         return SourceLocation(op, "", 0)

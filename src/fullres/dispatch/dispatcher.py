@@ -84,6 +84,11 @@ class Engine:
         """Return the error to raise because `op`, or deferred work that it needs, did not fit."""
         return budget_error(self.storages, oom, self.observer.locate(op), arguments)
 
+    def evaluate(self, tensors: Iterable[Tensor]) -> None:
+        """Compute these tensors in one go, so that they share the passes over their inputs."""
+        records = filter(None, map(self.storages.find, tensors))
+        self.materializer.settle(list(dict.fromkeys(records)))
+
     def usage(self) -> Usage:
         """Return how many bytes each remedy has served so far, and what set the pace."""
         return self._meter.read(self.router.replayed_bytes)

@@ -70,6 +70,7 @@ class Session:
         self.mode = torch_private.Mode(self.handle)
         self._lock = threading.RLock()
         self._depth = 0  # This counts how often the lock's owner has entered the engine.
+        self._holds = 0  # While this is positive, the program's signal handlers wait.
         self._postponed: deque[tuple[Callable[[], object], bool]] = deque()
         self._exits, self._applied = ExitStack(), ExitStack()
         self._elsewhere: list[ref[Tensor]] | None = None  # on other devices at the entry
@@ -188,6 +189,26 @@ class Session:
             if self._postponed:
                 self._run_postponed()
 
+    def engine_on(self, device: torch.device) -> Engine:
+        """Return the engine, for a front end that places its tensors itself and wants `device`."""
+        with self._inside():
+            if self.engine is None or (self.engine.backend.is_host and not is_host(device)):
+                self._selection.device = torch.empty(0, device=device).device
+                self._bind(self._selection.device)
+            assert self.engine is not None
+            return self.engine
+
+    @contextmanager
+    def holding_signals(self) -> Iterator[None]:
+        """Make signal handlers wait until the block ends, if this thread is the one they stop."""
+        holds = _on_main_thread()
+        self._holds += holds
+        try:
+            yield
+        finally:
+            self._holds -= holds
+            self._run_postponed()
+
     @property
     def is_busy(self) -> bool:
         """Tell whether any thread is in the engine at this moment."""
@@ -214,7 +235,7 @@ class Session:
 
         An action that `only_raises` need not wait for the op's end, but only for its current tile.
         """
-        if self.is_inside():
+        if self._holds or self.is_inside():
             self._postponed.append((action, only_raises))
         elif self._dormant:
             action()
@@ -233,11 +254,11 @@ class Session:
                 self._depth -= 1
 
     def _run_postponed(self) -> None:
-        while self._postponed and _on_main_thread() and not self.is_inside():
+        while self._postponed and _on_main_thread() and not (self._holds or self.is_inside()):
             self.run_when_idle(*self._postponed.popleft())
 
     def _between_tasks(self, done: int, total: int) -> None:
-        if self._postponed and _on_main_thread():
+        if self._postponed and _on_main_thread() and not self._holds:
             for action, only_raises in list(self._postponed):
                 if only_raises:
                     self._postponed.remove((action, True))

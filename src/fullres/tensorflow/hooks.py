@@ -1,0 +1,182 @@
+"""Wraps the few functions through which TensorFlow runs every op, function and session."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..compat.patch import wrapped
+from ..dispatch.session import Session
+from . import gpu, tf_private
+from .eager import EagerOps
+from .functions import Function
+from .sessions import SCOPE, SessionCall
+from .virtual_tensor import VirtualTensor, real
+
+
+@contextmanager
+def hooking(session: Session) -> Iterator[None]:
+    """Route TensorFlow's work through the session for the length of the block."""
+    Hooks.lingering.close()
+    hooks = Hooks(session)
+    with ExitStack() as stack:
+        for place, around in (
+            (tf_private.REMOVE_FUNCTION, hooks.remove_function),
+            (tf_private.TAPE_GRADIENT, hooks.tape_gradient),
+            (tf_private.PYTHON_CALLBACK, hooks.python_callback),
+            (tf_private.SESSION_RUN, hooks.session_run),
+            (tf_private.SESSION_CALLABLE, hooks.session_callable),
+            (tf_private.GRAPH_EXPORT, _export_graph),
+        ):
+            stack.enter_context(wrapped(*place, around))
+        stack.enter_context(gpu.standing_in(session))
+        for place, around in (
+            (tf_private.EXECUTE, hooks.execute),
+            (tf_private.EXECUTE_FAST, hooks.execute_fast),
+            (tf_private.EXECUTE_CANCELABLE, _with_real_inputs),
+            (tf_private.TO_DLPACK, _with_real_inputs),
+        ):
+            Hooks.lingering.enter_context(wrapped(*place, around))
+        try:
+            yield
+        finally:
+            hooks.close()
+
+
+class _Callback(threading.local):
+    is_running = False
+
+
+class Hooks:
+    """Each method takes the function that it wraps, and then that function's arguments."""
+
+    # Virtual tensors can outlive their budget, and these hooks then go on to make them real.
+    lingering: ClassVar[ExitStack] = ExitStack()
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.eager = session, EagerOps(session)
+        self._is_closed, self._callback = False, _Callback()
+        self._functions: dict[str, Function] = {}
+        self._calls: WeakKeyDictionary[Any, dict[Any, SessionCall]] = WeakKeyDictionary()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._functions.clear()
+        self._calls.clear()
+        if not VirtualTensor.alive:
+            Hooks.lingering.close()
+
+    def execute_fast(self, original: Any, context: Any, op_type: str, *arguments: Any) -> Any:
+        if self._stands_aside():
+            if any(map(_is_virtual, arguments)):
+                raise tf_private.SlowPath
+        elif self.eager.wants(op_type, arguments):
+            raise tf_private.SlowPath
+        return original(context, op_type, *arguments)
+
+    def execute(
+        self, original: Any, context: Any, device: str, name: Any, inputs: Any, attrs: Any,
+        outputs: int,
+    ) -> Any:  # fmt: skip
+        def plainly(name: Any, inputs: Sequence[Any]) -> Any:
+            return original(context, device, name, list(map(real, inputs)), attrs, outputs)
+
+        if self._stands_aside() or not all(map(tf_private.is_eager, inputs)):
+            return plainly(name, inputs)
+        text = name.decode() if isinstance(name, bytes) else name
+        if text not in self._functions:
+            if tf_private.is_op(text):
+                if self.eager.wants(text, inputs):
+                    return self.eager.run(text, inputs, attrs, outputs)
+                return plainly(name, inputs)
+            self._functions[text] = Function(self.session, text)
+        return self._functions[text](inputs, plainly)
+
+    def remove_function(self, original: Any, context: Any, name: Any) -> Any:
+        self._functions.pop(name.decode() if isinstance(name, bytes) else name, None)
+        return original(context, name)
+
+    def tape_gradient(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        if self._stands_aside() or not tf_private.tf.executing_eagerly():
+            return original(*arguments, **options)
+        return self.eager.gradients(lambda: original(*arguments, **options))
+
+    def python_callback(self, original: Any, *arguments: Any) -> Any:
+        """Leave Python that a kernel calls, such as a data set's generator, to TensorFlow."""
+        before, self._callback.is_running = self._callback.is_running, True
+        try:
+            return original(*arguments)
+        finally:
+            self._callback.is_running = before
+
+    def session_run(
+        self, original: Any, tf_session: Any, options: Any, feeds: dict[Any, Any],
+        fetches: list[Any], targets: list[Any], metadata: Any,
+    ) -> Any:  # fmt: skip
+        if self._stands_aside():
+            return original(tf_session, options, feeds, fetches, targets, metadata)
+        fed = dict(zip(map(tf_private.tensor_name, feeds), feeds.values()))
+        names = tuple(map(tf_private.tensor_name, fetches))
+        ops = tuple(map(tf_private.operation_name, targets))
+
+        def plainly(more: dict[str, Any]) -> list[Any]:
+            further = tf_private.as_feeds(tf_session.graph, more)
+            return original(tf_session, options, feeds | further, fetches, targets, metadata)
+
+        call = self._call_of(tf_session, tuple(fed), names, ops)
+        return call(tf_session, list(fed.values()), options, plainly)
+
+    def session_callable(self, original: Any, tf_session: Any, options: Any) -> Any:
+        """Serve Keras in graph mode, which prepares its calls of the session."""
+        prepared = original(tf_session, options)
+        feeds, fetches = (
+            tuple(name if ":" in name else f"{name}:0" for name in names)
+            for names in (options.feed, options.fetch)
+        )
+        if options.tensor_connection:
+            return prepared
+
+        def run(*arrays: Any, **more: Any) -> Any:
+            def plainly(further: dict[str, Any]) -> list[Any]:
+                if not further:
+                    return prepared(*arrays, **more)
+                fed = dict(zip(feeds, arrays)) | further
+                return tf_private.session_run(tf_session, fed, fetches, options.target)
+
+            if self._stands_aside():
+                return plainly({})
+            call = self._call_of(tf_session, feeds, fetches, tuple(options.target))
+            return call(tf_session, list(map(np.asarray, arrays)), None, plainly)
+
+        return run
+
+    def _call_of(self, tf_session: Any, *names: tuple[str, ...]) -> SessionCall:
+        calls = self._calls.setdefault(tf_session, {})
+        if names not in calls:
+            calls[names] = SessionCall(self.session, tf_session.graph, *names)
+        return calls[names]
+
+    def _stands_aside(self) -> bool:
+        return self._is_closed or self._callback.is_running
+
+
+def _is_virtual(argument: Any) -> bool:
+    if type(argument) in (list, tuple):
+        return any(type(each) is VirtualTensor for each in argument)
+    return type(argument) is VirtualTensor
+
+
+def _with_real_inputs(original: Any, *arguments: Any) -> Any:
+    return original(*[list(map(real, a)) if type(a) is list else real(a) for a in arguments])
+
+
+def _export_graph(original: Any, *arguments: Any, **options: Any) -> Any:
+    """Keep the ops that were added to a session's graph out of the files that describe it."""
+    definition, version = original(*arguments, **options)
+    for i in reversed(range(len(definition.node))):
+        if definition.node[i].name.startswith(SCOPE):
+            del definition.node[i]
+    return definition, version

@@ -1,0 +1,160 @@
+"""Runs one op where it belongs: in the engine if it is large, and else in TensorFlow."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..diagnostics.source_location import standing_at
+from ..dispatch.dispatcher import Engine
+from ..dispatch.front_end import take_over
+from ..dispatch.session import Session
+from ..errors import FullresError
+from ..memory.oom import InternalOOM
+from ..sizes import MIB
+from . import op_types, tf_private
+from .attributes import TORCH_TYPES
+from .kernel import Kernel
+from .ops import InvalidArgument, Untranslatable
+from .tf_private import tf
+from .values import Value
+
+_SIZED_BY = {"Fill": 0, "BroadcastTo": 1}  # This input is the shape of the result.
+# Their gradients find the chosen elements by their bits, which a recomputation need not repeat.
+_COMPARED = {"Max", "Min", "UnsortedSegmentMax", "UnsortedSegmentMin"}
+
+
+class Placement:
+    """Serves one call of a function or a session, or all eager ops."""
+
+    def __init__(self, session: Session, engine: Engine) -> None:
+        self.session, self.engine, self.large = session, engine, large_size(engine)
+        self.weights: set[tuple[int, ...]] = set()  # the shapes of the variables that were read
+
+    def is_activation(self, value: Value) -> bool:
+        """Return whether a value is large, and is neither a weight nor a weight's gradient."""
+        return value.nbytes >= self.large and value.shape not in self.weights
+
+    def translates(self, kernel: Kernel, inputs: Sequence[Value], is_tail: bool = False) -> bool:
+        """Return whether an op belongs in the engine. No layer depends on one that `is_tail`."""
+        if kernel.translation is None or any(v.dtype not in TORCH_TYPES for v in inputs):
+            return False
+        if op_types.is_layer(kernel.type) or any(map(self.is_activation, inputs)):
+            return True
+        if not is_tail and any(v.in_engine or v.nbytes >= self.large for v in inputs):
+            return True
+        if op_types.may_grow(kernel.type):
+            dtype = kernel.plain_attrs.get("T") or TORCH_TYPES[inputs[0].dtype]
+            return dtype.is_floating_point
+        return self._broadcasts_widely(kernel, inputs)
+
+    def run(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
+        if self.translates(kernel, inputs):
+            return self.in_engine(kernel, inputs)
+        return self.in_tensorflow(kernel, inputs)
+
+    def in_engine(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
+        """Run an op's translation, or TensorFlow's kernel if that does not cover the call."""
+        try:
+            return self.translate(kernel, inputs)
+        except (FullresError, torch.OutOfMemoryError):
+            raise
+        except (Untranslatable, RuntimeError, IndexError, ValueError):
+            pass  # If the arguments are at fault, TensorFlow says so in its own words.
+        return self.in_tensorflow(kernel, inputs)
+
+    def translate(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
+        translation, count = kernel.translation, len(inputs)
+        assert translation is not None
+        static = [position % count for position in translation.static]
+        shapes = [position % count for position in translation.shape_only]
+        with standing_at(kernel.location):
+            arguments = [
+                value.array() if i in static else self.tensor_of(value, blank=i in shapes)
+                for i, value in enumerate(inputs)
+            ]
+            if kernel.type in _COMPARED and torch.is_grad_enabled():
+                self.evaluate(inputs[:1], kernel)
+            try:
+                results = translation(kernel.plain_attrs, *arguments)
+            except InvalidArgument as error:
+                message = f"{kernel.name or kernel.type}: {error}"
+                raise tf.errors.InvalidArgumentError(None, None, message) from None
+        return [*map(Value.of_tensor, [results] if isinstance(results, Tensor) else results)]
+
+    def in_tensorflow(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
+        """Run TensorFlow's own kernel on whole tensors."""
+        large = [value for value in inputs if self.is_activation(value)]
+        moved = [value for value in large if value.in_engine]
+        if moved:
+            self.make_room(kernel, sum(v.nbytes for v in moved) + max(v.nbytes for v in large))
+        self.evaluate(inputs, kernel)
+        with standing_at(kernel.location if moved else None):
+            eager = [value.eager() for value in inputs]
+        for value in moved:
+            value.leave_host()
+        results = tf_private.execute(kernel.type, eager, kernel.flat_attrs, kernel.outputs)
+        return self.arrived(list(map(Value.of_eager, results)))
+
+    def make_room(self, kernel: Kernel, need: int) -> None:
+        """Free `need` bytes for an op that TensorFlow runs whole, or raise `BudgetError`."""
+        with standing_at(kernel.location), self.session.working(kernel.type) as engine:
+            if engine.backend.is_host and not engine.pool.make_room(need):
+                raise InternalOOM(need)
+            if not op_types.is_write(kernel.type):
+                engine.observer.ran_whole(kernel.type, need)
+
+    def arrived(self, values: list[Value]) -> list[Value]:
+        """Take over the large tensors that TensorFlow has just made, so that they can spill."""
+        if self.engine.backend.is_host:
+            for value in values:
+                if self.is_activation(value) and not value.is_shared:
+                    self.tensor_of(value)
+        return values
+
+    def evaluate(self, values: Sequence[Value], kernel: Kernel | None = None) -> None:
+        """Compute in one pass those of the values that are still lazy."""
+        if lazy := [v.tensor for v in values if v.in_engine and v.tensor is not None]:
+            name, location = (kernel.type, kernel.location) if kernel else ("the results", None)
+            with standing_at(location), self.session.working(name) as engine:
+                engine.evaluate(lazy)
+
+    def tensor_of(self, value: Value, blank: bool = False) -> Tensor:
+        """Return a value on the engine's device. If `blank`, only its shape and type matter."""
+        device = self.engine.device
+        if value.tensor is not None and value.tensor.device == device:
+            return value.tensor
+        if blank:
+            return torch.empty((), dtype=TORCH_TYPES[value.dtype], device=device).expand(value.shape)
+        tensor = value.host_tensor() if value.tensor is None else value.tensor
+        is_activation = self.is_activation(value)
+        if tensor.device != device:
+            tensor = tensor.to(device, non_blocking=True)
+        elif value.nbytes >= self.engine.storages.smallest:
+            with self.session.working("an input") as engine:
+                tensor = take_over(engine, tensor, is_activation, can_free=not value.is_shared)
+        if value.is_shared and value.is_constant and value.nbytes >= self.large:
+            return tensor  # It outlives this call, and would hold the device's memory.
+        value.tensor = tensor
+        if value.nbytes >= self.large and not value.is_shared and (is_activation or tensor.is_cpu):
+            value.leave_host()
+        return tensor
+
+    def _broadcasts_widely(self, kernel: Kernel, inputs: Sequence[Value]) -> bool:
+        shape: Any = ()
+        if kernel.type in _SIZED_BY:
+            shape = inputs[_SIZED_BY[kernel.type]].array().ravel().tolist()
+        elif len(inputs) == 2 and inputs[0].nbytes * inputs[1].nbytes >= self.large:
+            try:
+                shape = np.broadcast_shapes(inputs[0].shape, inputs[1].shape)
+            except ValueError:
+                return False
+        return 4 * prod(shape) >= self.large and tuple(shape) not in self.weights
+
+
+def large_size(engine: Engine) -> int:
+    """Return the bytes from which a tensor is the engine's business."""
+    return engine.large if engine.forced else min(engine.large, MIB)

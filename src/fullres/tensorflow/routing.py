@@ -1,0 +1,104 @@
+"""Decides who runs a graph: TensorFlow, as it would without a budget, or the interpreter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from ..dispatch.dispatcher import Engine
+from ..dispatch.session import Session
+from ..sizes import MIB
+from . import gpu, op_types
+from .containers import elements
+from .placement import large_size
+from .plain_peak import PlainPeak, plain_peak
+from .schedule import Instruction, Schedule
+from .values import Value
+
+_MARGIN = 1.25  # TensorFlow runs ops side by side and in an order of its own.
+
+
+def engine_of(session: Session) -> Engine:
+    """Return the engine. It is made when TensorFlow first has work that may be large."""
+    return session.engine or session.engine_on(gpu.device_for(session))
+
+
+def smallest_concern(session: Session) -> int:
+    """Return the bytes below which a tensor is never the engine's business."""
+    return large_size(session.engine) if session.engine else min(session.settings.tile or MIB, MIB)
+
+
+class GraphRoute:
+    """Holds what is known about one graph. Once it has been interpreted, it always is."""
+
+    def __init__(self, session: Session, schedule: Schedule) -> None:
+        self.session, self.schedule = session, schedule
+        self.is_interpreted = False
+        self._fitting: dict[tuple[Any, ...], None] = {}  # the latest shapes that have fitted
+        self._reference: tuple[list[int], PlainPeak] | None = None  # with its inputs' bytes
+
+    @cached_property
+    def inputs(self) -> list[Instruction]:
+        """Return the ops that fetch a batch and can run first, so that its shapes are known."""
+        instructions, found = self.schedule.instructions, []
+        for each in instructions:
+            if op_types.is_input(each.op.type) and not each.op.controls:
+                sources = [op for op, _ in each.op.inputs]
+                is_plain = all(not op.controls and not op.inputs for op in sources)
+                if is_plain or all(op.type == "IteratorFromStringHandleV2" for op in sources):
+                    found.append(each)
+        return found
+
+    @cached_property
+    def _fills_a_queue(self) -> bool:
+        return any(each.op.type.startswith("QueueEnqueue") for each in self.schedule.instructions)
+
+    def may_be_large(self, sizes: Callable[[], Sequence[int]]) -> bool:
+        """Return False for a graph that is plainly no network's, given its arguments' sizes."""
+        if self.schedule.has_layers:
+            return True
+        return not self._fills_a_queue and max(sizes(), default=0) >= smallest_concern(self.session)
+
+    def has_fitted(self, shapes: tuple[Any, ...]) -> bool:
+        return shapes in self._fitting
+
+    def fits(
+        self, shapes: tuple[Any, ...], arguments: Sequence[Any],
+        given: Mapping[Instruction, list[Value]],
+    ) -> bool:  # fmt: skip
+        """Return whether TensorFlow should run the graph on inputs of these `shapes`."""
+        if not self.is_interpreted and shapes not in self._fitting:
+            if self._fits(arguments, given):
+                self._fitting[shapes] = None
+                if len(self._fitting) > 256:
+                    del self._fitting[next(iter(self._fitting))]
+            else:
+                self.is_interpreted = True
+                self._fitting.clear()
+        return not self.is_interpreted
+
+    def _fits(self, arguments: Sequence[Any], given: Mapping[Instruction, list[Value]]) -> bool:
+        engine = engine_of(self.session)
+        if self.schedule.has_layers and not engine.backend.is_host:
+            return False
+        values = [v for group in (arguments, *given.values()) for a in group for v in elements(a)]
+        sizes = [value.nbytes for value in values]
+        if self._reference is not None and not engine.forced:
+            # Inference takes as long as a small step. Attention grows with the square.
+            before, peak = self._reference
+            growth = max([1, *[now / max(then, 1) for now, then in zip(sizes, before)]])
+            if growth == 1 or self._has_room(engine, peak.nbytes * growth**2):
+                return True
+        peak = plain_peak(self.schedule, arguments, given)
+        if peak is None:
+            return False
+        self._reference = sizes, peak
+        if peak.largest < large_size(engine):
+            return True
+        return not engine.forced and self._has_room(engine, peak.nbytes)
+
+    def _has_room(self, engine: Engine, nbytes: float) -> bool:
+        if not engine.backend.is_host:
+            return True
+        with self.session.working("a graph"):
+            engine.pool.measure()
+            return _MARGIN * nbytes <= engine.pool.limit - engine.pool.held

@@ -1,0 +1,229 @@
+"""Holds every use of TensorFlow's private API. Releases are told apart by feature."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+tf: Any = import_module("tensorflow")
+_python: Any = import_module("tensorflow.python")
+_tfe, _context, _core, _ops, _op_defs, _session, _c_api, _backprop, _scripts, _devices = (
+    import_module(f"{_python.__name__}.{name}")
+    for name in (
+        "pywrap_tfe", "eager.context", "eager.core", "framework.ops", "framework.op_def_registry",
+        "client.session", "client.pywrap_tf_session", "eager.imperative_grad", "ops.script_ops",
+        "client.device_lib",
+    )
+)  # fmt: skip
+
+FunctionDef: Any = import_module("tensorflow.core.framework.function_pb2").FunctionDef
+EagerTensor: Any = _ops.EagerTensor
+EagerTensorBase: Any = _ops._EagerTensorBase  # in Python, around a handful of C methods
+SlowPath: type[Exception] = _core._FallbackException  # makes an eager op go through `EXECUTE`
+CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+# What the hooks wrap, each as its owner and its name.
+EXECUTE = _tfe, "TFE_Py_Execute"  # runs an eager op or a function on flat inputs
+EXECUTE_CANCELABLE = _tfe, "TFE_Py_ExecuteCancelable"
+EXECUTE_FAST = _tfe, "TFE_Py_FastPathExecute"  # runs an eager op on its Python arguments
+TO_DLPACK = _tfe, "TFE_ToDlpackCapsule"
+REMOVE_FUNCTION = _tfe, "TFE_ContextRemoveFunction"
+TAPE_GRADIENT = _backprop, "imperative_grad"
+PYTHON_CALLBACK = _scripts.FuncRegistry, "__call__"
+SESSION_INIT = _session.BaseSession, "__init__"
+SESSION_RUN = _session.BaseSession, "_call_tf_sessionrun"
+SESSION_CALLABLE = _session.BaseSession, "_make_callable_from_options"
+GRAPH_EXPORT = _ops.Graph, "_as_graph_def"
+LOCAL_DEVICES = _devices, "list_local_devices"
+CONTEXT = _context.Context
+
+_HOOKED = (
+    EXECUTE, EXECUTE_CANCELABLE, EXECUTE_FAST, TO_DLPACK, REMOVE_FUNCTION, TAPE_GRADIENT,
+    PYTHON_CALLBACK, SESSION_INIT, SESSION_RUN, SESSION_CALLABLE, GRAPH_EXPORT, LOCAL_DEVICES,
+)  # fmt: skip
+for _owner, _name in _HOOKED:
+    getattr(_owner, _name)  # A release that lacks one is refused at the import.
+
+_execute, _session_run = getattr(*EXECUTE), getattr(*SESSION_RUN)
+new_id: Callable[[], int] = _ops.uid  # by which a tape knows a tensor
+
+
+# Eager execution
+
+
+def _handle() -> Any:
+    context = _context.context()
+    context.ensure_initialized()
+    return context._handle
+
+
+def execute(name: str, inputs: Sequence[Any], attrs: Sequence[Any], outputs: int) -> list[Any]:
+    """Run one op or function with TensorFlow's own CPU kernel, past the hooks and the tapes."""
+    try:
+        return _execute(_handle(), CPU, name, inputs, attrs, outputs) or []
+    except _core._NotOkStatusException as status:
+        raise _core._status_to_exception(status) from None
+
+
+def to_eager(array: NDArray[Any], dtype: int) -> Any:
+    _handle()
+    return EagerTensor(array, CPU, dtype)
+
+
+def new_identity(tensor: Any) -> Any:
+    """Return a tensor with the same memory, which a tape takes for another one."""
+    return tensor._copy_nograd(device_name=CPU)
+
+
+def is_eager(tensor: Any) -> bool:
+    return isinstance(tensor, EagerTensor)
+
+
+def is_recording() -> bool:
+    """Return whether a gradient tape is active in this thread."""
+    return not _tfe.TFE_Py_TapeSetIsEmpty() and not _tfe.TFE_Py_TapeSetIsStopped()
+
+
+def array_of(tensor: Any) -> NDArray[Any]:
+    """Return an eager tensor's values, in its own memory if that is the host's."""
+    values = tensor._numpy()
+    return np.array(values, object) if isinstance(values, bytes) else np.asarray(values)
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tensor._shape_tuple()
+
+
+def type_of(tensor: Any) -> int:
+    return tensor._datatype_enum()
+
+
+def count_of(tensor: Any) -> int:
+    return tensor._num_elements()
+
+
+def variable_shape(handle: Any) -> tuple[Any, int] | None:
+    """Return the shape proto and the type of the variable behind a handle, if it is known."""
+    data = getattr(handle, "_handle_data", None)
+    if data is None or len(data.shape_and_type) != 1:
+        return None
+    return data.shape_and_type[0].shape, data.shape_and_type[0].dtype
+
+
+# Ops and functions
+
+
+@cache
+def op_def(op_type: str) -> Any:
+    """Return the definition of an op type. It must exist, since the answer is kept."""
+    return _op_defs.get(op_type)
+
+
+def is_op(name: str) -> bool:
+    """Tell the name of an op type from that of a function."""
+    return not name.startswith("__") and _op_defs.get(name) is not None
+
+
+def function_def(name: str) -> Any:
+    return _context.context().get_function_def(name)
+
+
+def add_function(definition: Any) -> Callable[[], None]:
+    """Register a function for `execute`, and return a way to remove it."""
+    _handle()
+    context, name = _context.context(), definition.signature.name
+    context.add_function_def(definition)
+    return lambda: context.has_function(name) and context.remove_function(name)
+
+
+def function_stacks(name: str) -> dict[str, list[tuple[str, int]]]:
+    """Return the stack that made each op of a function, outermost frame first, if it is kept."""
+    if not hasattr(CONTEXT, "get_graph_debug_info"):
+        return {}
+    try:
+        info = _context.context().get_graph_debug_info(name)
+    except tf.errors.OpError:
+        return {}
+    frames = {key: (info.files[f.file_index], f.line) for key, f in info.frames_by_id.items()}
+    return {
+        op.partition("@")[0]: [frames[key] for key in info.traces_by_id[trace].frame_id]
+        for op, trace in info.name_to_trace_id.items()
+    }
+
+
+# Graphs and sessions
+
+
+def graph_function_def(graph: Any, name: str) -> Any:
+    function = graph._get_function(name)
+    return getattr(function, "cached_definition", None) or function.definition
+
+
+def graph_function_stacks(graph: Any, name: str) -> dict[str, list[tuple[str, int]]]:
+    body = getattr(graph._get_function(name), "graph", None)
+    return {op.name: stack_of(op) for op in body.get_operations()} if body else {}
+
+
+def stack_of(op: Any) -> list[tuple[str, int]]:
+    return [(frame[0], frame[1]) for frame in op.traceback or ()]
+
+
+def tensor_name(output: Any) -> str:
+    """Return the name of a tensor as `SESSION_RUN` is given it."""
+    return f"{_c_api.TF_OperationName(output.oper)}:{output.index}"
+
+
+operation_name: Callable[[Any], str] = _c_api.TF_OperationName
+
+
+def as_feeds(graph: Any, feeds: dict[str, Any]) -> dict[Any, Any]:
+    return {graph.get_tensor_by_name(name)._as_tf_output(): feeds[name] for name in feeds}
+
+
+def session_run(
+    session: Any, feeds: dict[str, Any], fetches: Sequence[str], targets: Sequence[str],
+    options: Any = None, metadata: Any = None,
+) -> list[Any]:  # fmt: skip
+    """Run part of a session's graph, past the hooks. Tensors and ops are given by name."""
+    tensor, op = session.graph.get_tensor_by_name, session.graph.get_operation_by_name
+    session._extend_graph()
+    return _session_run(
+        session, options, as_feeds(session.graph, feeds),
+        [tensor(name)._as_tf_output() for name in fetches], [op(name)._c_op for name in targets],
+        metadata,
+    )  # fmt: skip
+
+
+def extend_graph(graph: Any, definition: Any, inputs: dict[str, Any], scope: str) -> None:
+    """Add ops under `scope`, also to a graph that is finalised."""
+    with graph._lock:
+        finalized, graph._finalized = graph._finalized, False
+        try:
+            with graph.as_default(), graph.name_scope(None), graph.control_dependencies(None):
+                tf.graph_util.import_graph_def(definition, inputs, name=scope)
+        finally:
+            graph._finalized = finalized
+
+
+# Devices
+
+
+def default_config() -> Any:
+    """Return the settings of a session that is given none."""
+    return _context.context().config
+
+
+def has_started(context: Any) -> bool:
+    """Return whether eager execution has made its devices, which are fixed from then on."""
+    return context._context_handle is not None
+
+
+def physical_device(name: str, kind: str) -> Any:
+    return _context.PhysicalDevice(name, kind)
+
+
+def device_attributes(**fields: Any) -> Any:
+    return _devices.device_attributes_pb2.DeviceAttributes(**fields)
