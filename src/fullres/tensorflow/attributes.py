@@ -1,4 +1,4 @@
-"""An op's attributes and types, in the forms that TensorFlow's kernels and the translations take."""
+"""An op's attributes and types, as TensorFlow's kernels and the translations take them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache

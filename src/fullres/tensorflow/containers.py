@@ -191,7 +191,9 @@ class Containers:
             self._write(array, i, item)
         return flow
 
-    def TensorArraySplitV3(self, array: TensorArray, whole: Value, sizes: Value, flow: Value) -> Any:
+    def TensorArraySplitV3(
+        self, array: TensorArray, whole: Value, sizes: Value, flow: Value
+    ) -> Any:
         attrs = {"num_split": sizes.shape[0], "T": whole.dtype, "Tlen": sizes.dtype}
         split = self.kernel.like("SplitV", sizes.shape[0], **attrs)
         for i, item in enumerate(self.placement.run(split, [whole, sizes, _integers(0)])):
@@ -230,7 +232,7 @@ class Containers:
         return item or self._zeros(shape, array.dtype)
 
     def _filled(self, items: TensorList, chosen: Sequence[Any], dims: Value) -> list[Any] | None:
-        """Return the chosen elements with zeros for those that are unset, if their shape is known."""
+        """Return the chosen elements with zeros for the unset ones if their shape is known."""
         if all(item is not None for item in chosen):
             return list(chosen)
         shapes = [_dims(dims), items.dims, *[v.shape for v in items.items if isinstance(v, Value)]]

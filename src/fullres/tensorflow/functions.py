@@ -62,7 +62,9 @@ class Function:
             each
             for each in self.route.inputs
             if each.op.name in own and each.op.inputs[0].op.role is Role.ARGUMENT
-            if any(shape is None or None in shape for shape in each.op.attrs.get("output_shapes", ()))
+            if any(
+                shape is None or None in shape for shape in each.op.attrs.get("output_shapes", ())
+            )
         ]
 
     @cached_property

@@ -34,7 +34,7 @@ def device_for(session: Session) -> torch.device:
 def standing_in(session: Session) -> Iterator[None]:
     card = _Card(session)
     with ExitStack() as hooks:
-        for place, around in (
+        for (owner, name), around in (
             ((CONTEXT, "ensure_initialized"), card.start),
             ((CONTEXT, "list_physical_devices"), card.physical_devices),
             ((CONTEXT, "get_visible_devices"), card.visible_devices),
@@ -44,7 +44,7 @@ def standing_in(session: Session) -> Iterator[None]:
             (tf_private.SESSION_INIT, card.open_session),
             (tf_private.LOCAL_DEVICES, card.local_devices),
         ):
-            hooks.enter_context(wrapped(*place, around))
+            hooks.enter_context(wrapped(owner, name, around))
         for name in ("memory_growth", "logical_device_configuration"):
             hooks.enter_context(wrapped(CONTEXT, f"set_{name}", partial(card.set_option, name)))
             hooks.enter_context(wrapped(CONTEXT, f"get_{name}", partial(card.get_option, name)))
@@ -63,7 +63,9 @@ class _Card:
     @property
     def exists(self) -> bool:
         named = self.session.settings.device
-        return not self._is_starting and (has_accelerator() if named is None else not is_host(named))
+        return not self._is_starting and (
+            has_accelerator() if named is None else not is_host(named)
+        )
 
     def start(self, original: Any, context: Any) -> None:
         if not tf_private.has_started(context) and not self._is_starting:
@@ -77,7 +79,12 @@ class _Card:
         return original(context)
 
     def open_session(
-        self, original: Any, tf_session: Any, target: str = "", graph: Any = None, config: Any = None
+        self,
+        original: Any,
+        tf_session: Any,
+        target: str = "",
+        graph: Any = None,
+        config: Any = None,
     ) -> None:
         is_valid = config is None or isinstance(config, tf.compat.v1.ConfigProto)
         if is_valid and (self.exists or self.session.settings.device is not None):

@@ -23,7 +23,7 @@ def hooking(session: Session) -> Iterator[None]:
     Hooks.lingering.close()
     hooks = Hooks(session)
     with ExitStack() as stack:
-        for place, around in (
+        for (owner, name), around in (
             (tf_private.REMOVE_FUNCTION, hooks.remove_function),
             (tf_private.TAPE_GRADIENT, hooks.tape_gradient),
             (tf_private.PYTHON_CALLBACK, hooks.python_callback),
@@ -31,15 +31,15 @@ def hooking(session: Session) -> Iterator[None]:
             (tf_private.SESSION_CALLABLE, hooks.session_callable),
             (tf_private.GRAPH_EXPORT, _export_graph),
         ):
-            stack.enter_context(wrapped(*place, around))
+            stack.enter_context(wrapped(owner, name, around))
         stack.enter_context(gpu.standing_in(session))
-        for place, around in (
+        for (owner, name), around in (
             (tf_private.EXECUTE, hooks.execute),
             (tf_private.EXECUTE_FAST, hooks.execute_fast),
             (tf_private.EXECUTE_CANCELABLE, _with_real_inputs),
             (tf_private.TO_DLPACK, _with_real_inputs),
         ):
-            Hooks.lingering.enter_context(wrapped(*place, around))
+            Hooks.lingering.enter_context(wrapped(owner, name, around))
         try:
             yield
         finally:

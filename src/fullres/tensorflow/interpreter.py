@@ -220,18 +220,19 @@ class _Execution:
         if instruction in self.interpreter.given:
             return self.interpreter.given.pop(instruction)
         if instruction.writes and may_wait:
-            return heappush(self.late, instruction.number)
+            heappush(self.late, instruction.number)
+            return None
         if op.role is Role.SWITCH or op.role is Role.FUNCTIONAL:
             choice = inputs[1 if op.role is Role.SWITCH else 0] if inputs else None
             if may_wait and isinstance(choice, Value) and choice.in_engine:
-                return self.needing_values.append(instruction)
+                self.needing_values.append(instruction)
+                return None
             if op.role is Role.SWITCH:
                 return [DEAD, inputs[0]] if inputs[1].array() else [inputs[0], DEAD]
             self._release(instruction)
             return self.interpreter.functional(instruction, inputs)
-        if kernel is not None:
-            if (results := run_special(placement, kernel, inputs)) is not None:
-                return results
+        if kernel and (results := run_special(placement, kernel, inputs)) is not None:
+            return results
         if op.role is Role.STATEFUL or self.resources.claims(instruction, inputs):
             return self._with_state(instruction, inputs, may_wait)
         assert kernel is not None
@@ -270,7 +271,8 @@ class _Execution:
         if self.resources.batches:
             for place, value in zip(instruction.inputs, inputs):
                 self.values[place] = value
-            return self.needing_state.append(instruction)
+            self.needing_state.append(instruction)
+            return None
         return self._call_resources([(instruction, inputs)])[0]
 
     def _run_batch(self) -> None:

@@ -128,7 +128,9 @@ class Placement:
         if value.tensor is not None and value.tensor.device == device:
             return value.tensor
         if blank:
-            return torch.empty((), dtype=TORCH_TYPES[value.dtype], device=device).expand(value.shape)
+            return torch.empty((), dtype=TORCH_TYPES[value.dtype], device=device).expand(
+                value.shape
+            )
         tensor = value.host_tensor() if value.tensor is None else value.tensor
         is_activation = self.is_activation(value)
         if tensor.device != device:

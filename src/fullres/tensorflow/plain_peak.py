@@ -36,8 +36,13 @@ def plain_peak(
         except (ValueError, TypeError, tf.errors.OpError):
             return None
     tensors = {tensor.name: tensor for op in graph.get_operations() for tensor in op.outputs}
-    shapes = {name: t.shape.as_list() if t.shape.rank is not None else None for name, t in tensors.items()}
-    sizes = {name: t.dtype.size if t.dtype.as_datatype_enum in TORCH_TYPES else 0 for name, t in tensors.items()}
+    shapes = {
+        name: t.shape.as_list() if t.shape.rank is not None else None for name, t in tensors.items()
+    }
+    sizes = {
+        name: t.dtype.size if t.dtype.as_datatype_enum in TORCH_TYPES else 0
+        for name, t in tensors.items()
+    }
     return _peak(copy.entries, kept, shapes, sizes)
 
 
@@ -137,8 +142,10 @@ def _peak(
             if shapes[name] is None or None in shapes[name]:
                 # The size depends on data. Take the op to make as much as it reads.
                 growth = 2 if op_types.is_convolution(op.type) else 1
-                read = max([sizes[n] for n in inputs if tuple(shapes[n] or ()) not in weights], default=0)
-                sizes[name] = max(sizes[name], growth * read) 
+                read = max(
+                    [sizes[n] for n in inputs if tuple(shapes[n] or ()) not in weights], default=0
+                )
+                sizes[name] = max(sizes[name], growth * read)
             if op.role is Role.KERNEL or op_types.is_input(op.type) or op_types.is_random(op.type):
                 live[name] = 0 if op.type in ("Reshape", "Squeeze", "ExpandDims") else sizes[name]
                 used += live[name]

@@ -84,9 +84,9 @@ class GraphRoute:
         sizes = [value.nbytes for value in values]
         if self._reference is not None and not engine.forced:
             # Inference takes as long as a small step. Attention grows with the square.
-            before, peak = self._reference
+            before, known = self._reference
             growth = max([1, *[now / max(then, 1) for now, then in zip(sizes, before)]])
-            if growth == 1 or self._has_room(engine, peak.nbytes * growth**2):
+            if growth == 1 or self._has_room(engine, known.nbytes * growth**2):
                 return True
         peak = plain_peak(self.schedule, arguments, given)
         if peak is None:

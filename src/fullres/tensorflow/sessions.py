@@ -75,7 +75,7 @@ class SessionCall:
 
     @cached_property
     def _inputs(self) -> list[Instruction]:
-        """Return the ops that fetch a batch, and that a feed of their results keeps from running."""
+        """Return the ops that fetch a batch, and that stay idle if their results are fed."""
         instructions = self.route.schedule.instructions
         followed = {control for each in instructions for control in each.op.controls}
         return [
@@ -157,7 +157,9 @@ class _SessionResources:
                     place = _full(op.node_def.input[i]) if is_own else f"{name}_{i}:0"
                     feeds[place] = value.array()
         fetches = list(dict.fromkeys(t for each in outputs for t in each if isinstance(t, str)))
-        arrays = dict(zip(fetches, self.fetch(feeds, fetches, targets) if fetches or targets else ()))
+        arrays = dict(
+            zip(fetches, self.fetch(feeds, fetches, targets) if fetches or targets else ())
+        )
         return [
             [
                 Value.of_array(arrays[text], dtype) if isinstance(text, str) else text
@@ -172,7 +174,7 @@ class _SessionResources:
             return
         definition, handles = tf.compat.v1.GraphDef(), {}
         definition.versions.CopyFrom(self.graph.graph_def_versions)
-        scope, names = self.graph.unique_name(SCOPE, mark_as_used=False).rpartition("/")[2], {}
+        scope, names = f"{SCOPE}_{self.graph.version}", dict[tuple[Any, ...], str]()
         for key, (instruction, inputs) in new.items():
             op, name = instruction.op, f"op{len(names)}"
             node, names[key] = definition.node.add(name=name, op=op.type), f"{scope}/{name}"

@@ -19,7 +19,16 @@ _ITEM_SIZES = {number: dtype.itemsize for number, dtype in TORCH_TYPES.items()}
 class Value:
     """A tensor that never changes. It is held in one form at first, and gains others on demand."""
 
-    __slots__ = ("_array", "_eager", "dtype", "is_constant", "is_shared", "nbytes", "shape", "tensor")
+    __slots__ = (
+        "_array",
+        "_eager",
+        "dtype",
+        "is_constant",
+        "is_shared",
+        "nbytes",
+        "shape",
+        "tensor",
+    )
 
     def __init__(
         self, shape: tuple[int, ...], dtype: int, array: NDArray[Any] | None = None,

@@ -1,0 +1,16 @@
+"""These tests run only when the command names them, as in `pytest tests/tensorflow`.
+
+TensorFlow's threads do not survive a fork, and its import would slow every other test's budget.
+"""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def pytest_ignore_collect(collection_path, config):
+    named = [Path(config.invocation_params.dir, a.partition("::")[0]) for a in config.args]
+    is_named = any(path.resolve().is_relative_to(HERE) for path in named)
+    spec = find_spec("tensorflow")  # Without TensorFlow, this folder itself has that name.
+    return None if is_named and spec is not None and spec.origin else True
