@@ -42,11 +42,19 @@ def test_hedges_where_the_log_never_says_out_of_memory(name):
     assert sample(name).command is None
 
 
-@pytest.mark.parametrize("name", ["tf", "tf host", "tf taken", "jax"])
-def test_other_frameworks_get_the_way_across_and_no_command(name):
-    assert "PyTorch code only" in words(sample(name))
-    assert "KERAS_BACKEND=torch" in words(sample(name))
-    assert sample(name).command is None
+def test_jax_gets_the_way_across_and_no_command():
+    assert "KERAS_BACKEND=torch" in words(sample("jax"))
+    assert sample("jax").command is None
+
+
+@pytest.mark.parametrize(("name", "budget"), [("tf", "10.5GiB"), ("tf host", "auto")])
+def test_tensorflow_gets_the_command(name, budget):
+    assert sample(name).command.startswith(f"fullres run --budget {budget} ")
+    assert "TensorFlow 2.10 or later" in words(sample(name))
+
+
+def test_a_budget_cannot_free_a_card_that_tensorflow_found_taken():
+    assert sample("tf taken").command is None
 
 
 @pytest.mark.parametrize("name", ["other error", "other error after a bug", "healthy"])

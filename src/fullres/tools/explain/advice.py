@@ -9,9 +9,14 @@ from .suggest import PLACEHOLDER, budget_for, command_for
 from .wording import BY_KIND, CANNOT, TOOL_NOTES, Advice
 
 _NAMES = {"pytorch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX"}
-_PYTORCH_ONLY = (
-    "fullres runs PyTorch code only, so it cannot run this {name} program as it is. The way across "
-    "is Keras 3 with KERAS_BACKEND=torch, which runs Keras models on PyTorch."
+_SERVED = "pytorch", "tensorflow"
+_NOT_JAX = (
+    "fullres runs PyTorch and TensorFlow code, so it cannot run this JAX program as it is. The way "
+    "across is Keras 3 with KERAS_BACKEND=torch, which runs Keras models on PyTorch."
+)
+_WHICH_TENSORFLOW = (
+    "fullres needs TensorFlow 2.10 or later, and PyTorch beside it. A script for TensorFlow 1 runs "
+    "there after `import tensorflow.compat.v1 as tf` and `tf.disable_v2_behavior()`."
 )
 _UNDER_BUDGET = "Run it under a budget. The model, the input size and the results stay the same:"
 _ABSURD = 1 << 44  # bytes in one request
@@ -31,8 +36,10 @@ def advise(found: ScanResult, diagnosis: Diagnosis) -> Advice:
         advice = replace(advice, notes=_worker_notes(found))
     if failure.remark:
         advice = replace(advice, notes=(failure.remark, *advice.notes))
-    if failure.framework in ("tensorflow", "jax"):
-        advice = replace(advice, notes=(_PYTORCH_ONLY.format(name=name), *advice.notes))
+    if failure.framework == "jax":
+        advice = replace(advice, notes=(_NOT_JAX, *advice.notes))
+    if failure.framework == "tensorflow" and advice.budget:
+        advice = replace(advice, notes=(_WHICH_TENSORFLOW, *advice.notes))
     return _with_command(advice, advice.budget, found) if advice.budget else advice
 
 
@@ -51,6 +58,9 @@ def _for_kind(failure: Failure, name: str) -> Advice:
         return Advice(advice.headline, advice.why, _on_the_cpu(failure), budget="auto")
     if kind is Kind.HOST_FULL and failure.library:
         return replace(advice, step="Use a smaller input or batch.", budget=None)
+    if kind is Kind.HOST_FULL and failure.framework == "tensorflow":
+        note = "A budget does not shrink the shuffle, cache and prefetch buffers of tf.data."
+        return replace(advice, notes=(note,))
     if kind is Kind.HOST_FULL and failure.framework != "pytorch":
         step = "Lower the batch size, and the sizes of shuffle, cache and prefetch buffers."
         return replace(advice, step=step, budget=None)
@@ -65,7 +75,7 @@ def _for_kind(failure: Failure, name: str) -> Advice:
             "detection API, padded_batch in tf.data."
         )
         return replace(advice, step=step)
-    if kind is Kind.LIBRARY_FAILED and failure.framework == "pytorch":
+    if kind is Kind.LIBRARY_FAILED and failure.framework in _SERVED:
         return replace(advice, notes=("If that works, it is memory: use fullres run.",))
     if kind is Kind.ARRAY_TOO_LARGE and failure.dtype == "float64":
         return replace(advice, notes=("The array is float64. float32 needs half as much.",))
@@ -99,13 +109,17 @@ def _for_device(found: ScanResult, diagnosis: Diagnosis, name: str) -> Advice:
     if diagnosis.cause == "other_process":
         return _for_taken_gpu(failure, headline)
     why, notes = _device_reason(failure, diagnosis), _device_notes(found, diagnosis)
-    if failure.framework != "pytorch":
+    if failure.framework not in _SERVED:
         step = "Lower the batch size. If it is already 1, move to PyTorch to keep the resolution."
-        if diagnosis.cause == "fragmentation" and failure.framework == "tensorflow":
-            step = "Set the environment variable TF_GPU_ALLOCATOR=cuda_malloc_async."
         return Advice(headline, why, step, notes=notes)
     if failure.backend in _WITHOUT_BUDGETS:
         return Advice(headline, why, _on_the_cpu(failure), budget="auto", notes=notes)
+    if diagnosis.cause == "fragmentation" and failure.framework == "tensorflow":
+        step = (
+            "Set the environment variable TF_GPU_ALLOCATOR=cuda_malloc_async. If it still fails, "
+            "run it under a budget:"
+        )
+        return Advice(headline, why, step, budget=budget_for(failure), notes=notes)
     if diagnosis.cause == "fragmentation":
         variable = f"PYTORCH_{failure.backend}_ALLOC_CONF"
         step = (

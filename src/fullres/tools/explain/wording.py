@@ -189,9 +189,9 @@ BY_KIND = {
 
 TOOL_NOTES = {
     ("deeplabcut", "tensorflow"): (
-        "DeepLabCut 3 trains on PyTorch, so it can run under a budget. In version 2, global_scale "
-        "in pose_cfg.yaml shrinks the frames and loses detail, and max_input_size silently skips "
-        "those whose area is too large."
+        "In DeepLabCut's pose_cfg.yaml, global_scale shrinks the frames and loses detail, and "
+        "max_input_size silently skips those whose area is too large. Under a budget, neither "
+        "has to be lowered."
     ),
     ("dannce", None): (
         "In DANNCE, memory follows nvox cubed, times the batch. vol_size sets only the spacing "
