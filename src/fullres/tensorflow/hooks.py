@@ -46,7 +46,7 @@ def hooking(session: Session) -> Iterator[None]:
             hooks.close()
 
 
-class _Callback(threading.local):
+class _InPython(threading.local):
     is_running = False
 
 
@@ -58,7 +58,7 @@ class Hooks:
 
     def __init__(self, session: Session) -> None:
         self.session, self.eager = session, EagerOps(session)
-        self._is_closed, self._callback = False, _Callback()
+        self._is_closed, self._callback = False, _InPython()
         self._functions: dict[str, Function] = {}
         self._calls: WeakKeyDictionary[Any, dict[Any, SessionCall]] = WeakKeyDictionary()
 

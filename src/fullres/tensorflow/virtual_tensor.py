@@ -18,7 +18,7 @@ class VirtualTensor(EagerTensorBase):  # type: ignore[misc]
     The methods here are those that the real class has in C.
     """
 
-    alive: "ClassVar[WeakValueDictionary[int, VirtualTensor]]" = WeakValueDictionary()
+    alive: ClassVar["WeakValueDictionary[int, VirtualTensor]"] = WeakValueDictionary()
     __class__ = property(lambda self: EagerTensor)  # type: ignore[assignment]
     device = backing_device = tf_private.CPU
     _handle_data = _tensor_shape = None
