@@ -21,11 +21,11 @@ def test_what_the_bus_carries_during_the_forward_pass_is_free():
     assert (plan.swapped, plan.recomputed, plan.seconds) == (2 * GIB, 0, STEP.seconds)
 
 
-def run_step(history, size):
+def run_step(history, size, capacity=10**9, per_op=2):
     """Make ten activations beside 100 bytes of weights, and return the peaks that were expected."""
     expected = [history.add_forward(size, 100 + layer * size, 0.01) for layer in range(10)]
-    rises = [history.add_backward(100 + alive * size, size) for alive in (9, 11, 5, 6, 1)]
-    history.end_step(capacity=10**9)
+    rises = [history.add_backward(100 + n * size, size, per_op * size) for n in (9, 11, 5, 6, 1)]
+    history.end_step(capacity)
     return expected, rises
 
 
@@ -36,3 +36,17 @@ def test_a_step_at_a_new_size_is_foreseen_from_its_first_op(size):
     expected, rises = run_step(history, size)
     assert expected == pytest.approx([100 + 11 * size] * 10, rel=1e-4)
     assert rises == pytest.approx([2 * size, 0, size, 0, 0], rel=1e-4)
+
+
+@pytest.mark.parametrize(("per_op", "is_whole"), [(2, True), (3, False)])
+def test_large_tensors_stay_whole_only_if_no_op_needs_tiles(per_op, is_whole):
+    history = StepHistory()
+    run_step(history, GIB, 3 * GIB, per_op)
+    assert (history.largest_whole(3 * GIB) >= GIB) == is_whole
+
+
+def test_a_larger_input_changes_to_tiles_at_its_first_op():
+    history = StepHistory()
+    run_step(history, GIB, 3 * GIB)
+    history.add_forward(GIB * 5 // 4, 100, 0.01)
+    assert history.largest_whole(3 * GIB) < GIB

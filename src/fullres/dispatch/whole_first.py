@@ -10,7 +10,7 @@ import torch
 from ..devices.base import Backend
 from ..devices.registry import backend_for
 from ..memory.oom import InternalOOM, is_refusal
-from ..planner.step_history import StepHistory
+from ..planner.step_history import MOST_PER_OP, StepHistory
 from ..planner.step_plan import plan_step
 from .compact import Compactor
 from .fallback import run_eagerly
@@ -50,7 +50,7 @@ class WholeFirst(Router):
         if not self._ops % _OPS_PER_READING:
             self.pool.measure()
             self._capacity = self.pool.capacity
-            self.offloader.largest_whole = int(self._capacity * self.history.whole_share)
+            self.offloader.largest_whole = self.history.largest_whole(self._capacity)
         self._ops += 1
         cost, in_backward = footprint(call), backward_pass >= 0
         try:
@@ -125,7 +125,7 @@ class WholeFirst(Router):
         seconds = self.costs.seconds(traffic, flops, call.tensors[0].dtype if flops else None)
         alive, logs = storages.nbytes + storages.virtual_bytes, False
         if in_backward:
-            rise = self.history.add_backward(alive + nbytes, largest)
+            rise = self.history.add_backward(alive + nbytes, largest, traffic)
             if offloader.swapper.handles and whole:
                 self.prefetcher.run(nbytes, 2 * largest if rise is None else rise)
         elif recording:
@@ -151,7 +151,7 @@ class WholeFirst(Router):
     def _suits(self, call: OpCall, largest: int, total: int) -> bool:
         """Return whether the call's tensors leave room enough for swapping the others."""
         most = self.offloader.largest_whole
-        if largest > most or total > self._capacity * 4 // 5:
+        if largest > most or total > self._capacity * MOST_PER_OP:
             return False
         # A pending gradient may wait for others, with which it shares its large inputs.
         may_wait = self._step_pass is not None and (call.info.is_pointwise or total < self.large)
@@ -164,6 +164,7 @@ class WholeFirst(Router):
         """
         offloader, capacity = self.offloader, self._capacity
         peak = self.history.add_forward(nbytes, alive, seconds)
+        offloader.largest_whole = self.history.largest_whole(capacity)
         expected = alive + capacity // 4 if peak is None else peak
         gone = self.storages.virtual_bytes + offloader.swapper.downloaded_bytes
         if (missing := expected - capacity - gone) > 0 and offloader.can_download(seconds):

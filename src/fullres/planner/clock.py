@@ -14,7 +14,7 @@ class Clock:
         self._bus = bus  # gives bytes per second
         self._now = self._kernels_end = self._downloads_end = self._uploads_end = perf_counter()
         self._kernels = 0
-        self.kernel_seconds = self.host_seconds = self.stalled_seconds = 0.0  # in all, so far
+        self.kernel_seconds = self.host_seconds = 0.0  # in all, so far
 
     def run_kernel(self, seconds: float) -> None:
         """Queue a kernel. If the host has fallen behind, the model finds out within a few."""
@@ -38,9 +38,7 @@ class Clock:
 
     def wait_until(self, time: float) -> None:
         """Make the next kernel wait for `time`."""
-        stall = self.until(time)
-        self._kernels_end += stall
-        self.stalled_seconds += stall
+        self._kernels_end = max(self._kernels_end, time)
 
     def upload(self, nbytes: int) -> float:
         """Queue a copy to the device after the kernels so far, and return when it ends."""

@@ -1,10 +1,16 @@
 """Remembers the course of the last step's memory, and predicts that of the next."""
 
 from itertools import accumulate
+from math import inf
 
-from .step_plan import MOST_WHOLE, StepCost
+from .step_plan import StepCost
 
 _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
+# Shares of the capacity. Where some ops run in tiles, their large neighbours had better do so too,
+# since each change between tiles and a whole tensor copies that tensor and evicts others for it.
+MOST_PER_OP = 4 / 5  # all the tensors of an op that runs whole
+_MOST_IF_ALL_WHOLE = 0.45  # one of those tensors, in a step that needs no tiles
+_MOST_BESIDE_TILES = 1 / 4  # and in a step that does
 
 
 class StepHistory:
@@ -25,7 +31,14 @@ class StepHistory:
         self._last_rises: list[int] = []
         self._last_growth = self._least = 0
         self._working_sets: list[tuple[int, int]] = []  # per op, with its largest tensor
-        self.whole_share = 1 / 5  # of the capacity: the largest tensor that ops should take whole
+        self._share_beside_tiles = 1 / 5  # a guess, until a step has shown what crowds it
+        self._widest = 0  # the most bytes that one op of this backward pass has read and written
+        self._all_whole_in = inf  # the capacity in which the last step needed no tiles
+
+    def largest_whole(self, capacity: int) -> int:
+        """Return the size of the largest tensor that ops should take whole."""
+        all_whole = self._scale * self._all_whole_in <= capacity
+        return int(capacity * (_MOST_IF_ALL_WHOLE if all_whole else self._share_beside_tiles))
 
     def add_forward(self, nbytes: int, alive: int, seconds: float) -> int | None:
         """Note an op that makes `nbytes` beside `alive` bytes, and return the expected peak."""
@@ -43,9 +56,12 @@ class StepHistory:
             self.peak = max(self._most, self._start + int(self._scale * self._last_growth))
         return self.peak
 
-    def add_backward(self, alive: int, largest: int) -> int | None:
-        """Note an op's bytes alive and its largest tensor, and return how far memory will rise."""
-        place = len(self._alive)
+    def add_backward(self, alive: int, largest: int, total: int) -> int | None:
+        """Note an op of the backward pass, and return how far memory will rise after it.
+
+        Its tensors take `total` bytes, and the largest of them `largest`.
+        """
+        place, self._widest = len(self._alive), max(self._widest, total)
         self._least = min(self._least, alive) if place else alive
         # The temporaries that have piled up, and room for an op and for transfers beside them.
         self._working_sets.append((largest, alive - self._least + 3 * largest))
@@ -63,7 +79,11 @@ class StepHistory:
             self._last_made, self._last_growth = self._made, peak - self._start
             # Whole tensors beat tiles only while all that the next few ops use stays resident.
             crowding = [n for n, held in self._working_sets if min(8 * n, held) > capacity > 0]
-            self.whole_share = min([MOST_WHOLE, *[0.9 * n / capacity for n in crowding]])
+            shares = [0.9 * n / capacity for n in crowding]
+            self._share_beside_tiles = min([_MOST_BESIDE_TILES, *shares])
+            self._all_whole_in = max(largest / _MOST_IF_ALL_WHOLE, self._widest / MOST_PER_OP)
+            self._scale = 1.0
+        self._widest = 0
         self._made, self._alive, self._working_sets, self._seconds = [], [], [], 0.0
         # The backward pass takes about twice as long. Which tensors are cheap is not known here.
         return StepCost(peak, peak, largest, seconds, 3 * seconds)

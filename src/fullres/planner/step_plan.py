@@ -9,7 +9,7 @@ from ..devices.typical import Rates
 
 EXPOSED = 0.3  # the share of a copy's time that no kernel hides, in a GPU's step that runs in tiles
 POINTWISE_PASSES = 2.5  # over memory, for each byte that a norm or an activation computes again
-MOST_WHOLE = 1 / 4  # of the capacity: the largest tensor that an op may take whole
+_MOST_WHOLE = 0.3  # of the capacity: up to this size of tensor, a typical step needs no tiles
 _READINGS = 3  # of a tiled activation: by the next layer, and by two passes of backward
 
 
@@ -36,7 +36,7 @@ def plan_step(step: StepCost, capacity: int, rates: Rates, is_asynchronous: bool
     missing, cheap = step.peak - capacity, step.peak - step.stored
     if missing <= 0:
         return StepPlan(step.peak, 0, 0, False, step.seconds)
-    if is_asynchronous and step.largest <= MOST_WHOLE * capacity:
+    if is_asynchronous and step.largest <= _MOST_WHOLE * capacity:
         # What the bus carries during the forward pass is free. Of the rest, the cheap goes first.
         swapped = min(missing, int(step.forward_seconds * rates.bus))
         recomputed = missing - swapped
