@@ -75,7 +75,8 @@ translates("TensorScatterUpdate")(partial(_scattered, False))
 
 @translates("ScatterNd", static=[2])
 def scatter_nd(attrs: Attrs, indices: Tensor, updates: Tensor, shape: Static) -> Tensor:
-    return _scattered(True, attrs, updates.new_zeros(integers(shape)), indices, updates)
+    zeros = torch.zeros(integers(shape), dtype=updates.dtype, device=updates.device)
+    return _scattered(True, attrs, zeros, indices, updates)
 
 
 def _by_segment(reduction: str, attrs: Attrs, x: Tensor, ids: Tensor, segments: Static) -> Tensor:
@@ -87,7 +88,7 @@ def _by_segment(reduction: str, attrs: Attrs, x: Tensor, ids: Tensor, segments: 
     check_range(ids.clamp(min=0), max(count, 1), "The segment")
     if drops := bool((ids < 0).any()):
         ids = ids.masked_fill(ids < 0, count)
-    total = x.new_full((count + drops, *row), neutral)
+    total = torch.full((count + drops, *row), neutral, dtype=x.dtype, device=x.device)
     if not x.numel() or not count:
         return total[:count]
     if reduction != "sum":

@@ -1,16 +1,16 @@
-"""Fused batch norms, and biases.
+"""Fused batch norms, local response norms, and biases.
 
 A batch norm's reserve spaces hold the mean and the biased variance, as on a CPU, so either
 direction may run in TensorFlow. The variance that it returns for the moving average is unbiased.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from ...ops.registry import aten
-from .layout import from_torch, has_channels_first, to_torch
+from .layout import from_torch, has_channels_first, padded, to_torch
 from .registry import Attrs, expect, translates
 
 
@@ -51,6 +51,33 @@ def batch_norm_gradient(
     )  # fmt: skip
     unused = scale.new_zeros(0)
     return from_torch(attrs, grad_x), grad_scale, grad_offset, unused, unused
+
+
+def _over_neighbours(attrs: Attrs, x: Tensor) -> Tensor:
+    """Add to each channel of a channels-first image those within `depth_radius` of it."""
+    radius = min(attrs["depth_radius"], x.shape[1] - 1)
+    wider = padded(x, [(radius, radius), (0, 0), (0, 0)])
+    return reduce(torch.add, [wider.narrow(1, i, x.shape[1]) for i in range(2 * radius + 1)])
+
+
+def _energy(attrs: Attrs, x: Tensor) -> Tensor:
+    return attrs["bias"] + attrs["alpha"] * _over_neighbours(attrs, x.float().square())
+
+
+@translates("LRN")
+def local_response_norm(attrs: Attrs, x: Tensor) -> Tensor:
+    x = to_torch(attrs, x)
+    return from_torch(attrs, (x * _energy(attrs, x) ** -attrs["beta"]).to(x.dtype))
+
+
+@translates("LRNGrad", shape_only=[2])
+def local_response_norm_gradient(attrs: Attrs, grad: Tensor, x: Tensor, y: object) -> Tensor:
+    x, energy = to_torch(attrs, x), _energy(attrs, to_torch(attrs, x))
+    direct = to_torch(attrs, grad) * energy ** -attrs["beta"]
+    shared = x * _over_neighbours(attrs, direct * x / energy)
+    return from_torch(
+        attrs, direct.sub(shared, alpha=2 * attrs["alpha"] * attrs["beta"]).to(x.dtype)
+    )
 
 
 @translates("BiasAdd", "BiasAddV1")

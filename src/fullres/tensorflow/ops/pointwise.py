@@ -58,7 +58,6 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Greater": torch.gt,
     "GreaterEqual": torch.ge,
     "Inv": torch.reciprocal,
-    "InvGrad": lambda y, grad: -grad * y * y,
     "Invert": torch.bitwise_not,
     "IsFinite": torch.isfinite,
     "IsInf": torch.isinf,
@@ -139,16 +138,15 @@ for _table, _apply in ((_FORMULAS, _by_formula), (_DIVISIONS, _by_division)):
         translates(_op_type)(partial(_apply, _formula))
 
 
-@translates("Equal")
-def equal(attrs: Attrs, x: Tensor, y: Tensor) -> Tensor:
+def _compared(formula: Callable[..., Tensor], attrs: Attrs, x: Tensor, y: Tensor) -> Tensor:
+    """With shapes that do not match, TensorFlow may answer with one boolean."""
     matched = all(1 in (n, m) or n == m for n, m in zip(x.shape[::-1], y.shape[::-1]))
     expect(matched, "its shapes do not broadcast")
-    return elementwise(torch.eq, x, y)
+    return elementwise(formula, x, y)
 
 
-@translates("NotEqual")
-def not_equal(attrs: Attrs, x: Tensor, y: Tensor) -> Tensor:
-    return elementwise(torch.logical_not, equal(attrs, x, y))
+translates("Equal")(partial(_compared, torch.eq))
+translates("NotEqual")(partial(_compared, torch.ne))
 
 
 @translates("LeakyRelu")

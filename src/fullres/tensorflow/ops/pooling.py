@@ -43,7 +43,7 @@ class PoolGeometry:
     def average(self, suffix: str, *tensors: Tensor) -> Tensor:
         op = getattr(aten, f"avg_pool{self.rank}d{suffix}")
         dtype = tensors[0].dtype
-        if self.rank == 3 and dtype.itemsize == 2 and tensors[0].is_cpu:  # it has no such kernel
+        if self.rank == 3 and dtype.itemsize == 2:  # not every device has such a kernel
             return self.average(suffix, *[x.float() for x in tensors]).to(dtype)
         return op(*tensors, self.kernel, self.stride, self.padding, self.ceil, False, None)
 
@@ -71,9 +71,9 @@ def max_pool_v2(attrs: Attrs, x: Tensor, size: Static, strides: Static) -> Tenso
 
 @translates("MaxPoolGrad", "MaxPool3DGrad", shape_only=[1])
 def max_pool_gradient(attrs: Attrs, x: Tensor, y: Any, grad: Tensor) -> Tensor:
-    """The first of equal maxima takes the gradient, as in cuDNN, oneDNN and XLA.
+    """The first of equal maxima takes the gradient, as in TensorFlow with oneDNN.
 
-    TensorFlow's portable kernel for volumes differs from its others: it gives each of them all.
+    Its portable kernel for volumes differs from the others: it gives the whole gradient to each.
     """
     pool = PoolGeometry(attrs, x.shape, x.dtype)
     x = padded(to_torch(attrs, x), pool.uneven, -inf)
@@ -86,6 +86,28 @@ def max_pool_gradient_v2(
     attrs: Attrs, x: Tensor, y: Any, grad: Tensor, size: Static, strides: Static
 ) -> Tensor:
     return max_pool_gradient(_with_window(attrs, size, strides), x, y, grad)
+
+
+@translates("MaxPoolWithArgmax")
+def max_pool_with_places(attrs: Attrs, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A place counts the elements of one sample, or with `include_batch_in_index` of all."""
+    pool, (batch, height, width, channels) = PoolGeometry(attrs, x.shape, x.dtype), x.shape
+    y, places = pool.maximum("", padded(to_torch(attrs, x), pool.uneven, -inf))
+    (top, _), (left, right) = pool.uneven
+    if any(map(any, pool.uneven)):
+        places = places - (places // (left + width + right) * (left + right) + top * width + left)
+    starts = torch.arange(channels, device=x.device).view(1, -1, 1, 1)
+    if attrs["include_batch_in_index"]:
+        samples = torch.arange(batch, device=x.device).view(-1, 1, 1, 1)
+        starts = starts + samples * (height * width * channels)
+    places = starts.add(places, alpha=channels).to(attrs["Targmax"])
+    return from_torch(attrs, y), from_torch(attrs, places)
+
+
+@translates("MaxPoolGradWithArgmax", shape_only=[2])
+def max_pool_with_places_gradient(attrs: Attrs, x: Tensor, grad: Tensor, places: Any) -> Tensor:
+    """The places are found again from `x`, which takes less memory than to keep them."""
+    return max_pool_gradient(attrs, x, places, grad)
 
 
 @translates("AvgPool", "AvgPool3D")

@@ -69,12 +69,15 @@ def bilinear_gradient(attrs: Attrs, grad: Tensor, images: Any) -> Tensor:
     return grad.to(attrs["T"]).movedim(1, -1)
 
 
+def _scale(attrs: Attrs, inputs: int, outputs: int) -> np.float32:
+    fewer = int(attrs["align_corners"] and outputs > 1)
+    return np.float32(inputs - fewer) / np.float32(outputs - fewer)
+
+
 def _coordinates(attrs: Attrs, inputs: int, outputs: int) -> NDArray[np.float32]:
     """Return where the outputs lie, counted from the input's edge if centres are half pixels."""
-    fewer = int(attrs["align_corners"] and outputs > 1)
-    scale = np.float32(inputs - fewer) / np.float32(outputs - fewer)
     shift = np.float32(0.5 if attrs.get("half_pixel_centers") else 0)
-    return (np.arange(outputs, dtype=np.float32) + shift) * scale
+    return (np.arange(outputs, dtype=np.float32) + shift) * _scale(attrs, inputs, outputs)
 
 
 def _nearest_taps(attrs: Attrs, inputs: int, outputs: int) -> Taps:
@@ -93,6 +96,14 @@ def _cubic_taps(attrs: Attrs, inputs: int, outputs: int) -> Taps:
         weights = weights * ((places >= 0) & (places < inputs))
         weights /= weights.sum(1, keepdims=True)
     return Taps(places.clip(0, inputs - 1), weights)
+
+
+def _area_taps(attrs: Attrs, inputs: int, outputs: int) -> Taps:
+    scale = _scale(attrs, inputs, outputs)
+    edges = (np.arange(outputs + 1, dtype=np.float32) * scale)[:, None]
+    places = edges[:-1].astype(np.int64) + np.arange(int(np.ceil(scale)) + 1)
+    covered = np.minimum(places + 1, edges[1:]) - np.maximum(places, edges[:-1])
+    return Taps(places.clip(0, inputs - 1), covered.clip(0) / scale)
 
 
 def _per_axis(
@@ -166,6 +177,12 @@ def nearest_gradient(attrs: Attrs, grad: Tensor, size: Static) -> Tensor:
 def bicubic(attrs: Attrs, images: Tensor, size: Static) -> Tensor:
     x = _planes(images, outputs := integers(size)).float()
     return _filtered(x, _per_axis(_cubic_taps, attrs, x.shape[2:], outputs)).movedim(1, -1)
+
+
+@translates("ResizeArea", static=[1])
+def area(attrs: Attrs, images: Tensor, size: Static) -> Tensor:
+    x = _planes(images, outputs := integers(size)).float()
+    return _filtered(x, _per_axis(_area_taps, attrs, x.shape[2:], outputs)).movedim(1, -1)
 
 
 @translates("ResizeBicubicGrad", shape_only=[1])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...ops.registry import aten
 from .layout import elementwise
-from .registry import Attrs, InvalidArgument, Static, expect, integers, translates
+from .registry import Attrs, Static, expect, integers, translates
 
 _BILINEAR, _NEAREST, _ZEROS = 0, 1, 0
 _NOWHERE = -3.0  # in pixels, far enough outside an image to touch none of it
@@ -26,8 +26,7 @@ class CropGrid:
         crop: Sequence[int], dtype: torch.dtype,
     ) -> None:  # fmt: skip
         expect(len(boxes) and all(image) and min(crop) > 0, "it is empty")
-        if not 0 <= owners.min() <= owners.max() < image[0]:
-            raise InvalidArgument("box_index has values outside [0, batch_size)")
+        expect(0 <= owners.min() <= owners.max() < image[0], "a box names an image that is missing")
         self.batch, self.space, self.crop = image[0], image[1:3], crop
         self.dtype = dtype if dtype == torch.float64 else torch.float32
         self.mode = _NEAREST if attrs["method"] == "nearest" else _BILINEAR

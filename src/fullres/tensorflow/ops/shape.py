@@ -12,11 +12,6 @@ from .layout import AxisOrder, cropped, from_torch, padded, to_torch
 from .registry import Attrs, Static, expect, integers, translates
 
 
-@translates("Identity", "Snapshot", "StopGradient", "PreventGradient", any_type=True)
-def identity(attrs: Attrs, x: Tensor) -> Tensor:
-    return x
-
-
 @translates("Reshape", static=[1], any_type=True)
 def reshape(attrs: Attrs, x: Tensor, shape: Static) -> Tensor:
     expect(x.numel() or -1 not in shape, "it infers an extent of an empty tensor")
@@ -106,6 +101,12 @@ def reverse(attrs: Attrs, x: Tensor, axes: Static) -> Tensor:
 def roll(attrs: Attrs, x: Tensor, shifts: Static, axes: Static) -> Tensor:
     order = AxisOrder(x)
     return order.back(order.view(x).roll(integers(shifts), list(map(order.axis, integers(axes)))))
+
+
+@translates("MatrixBandPart", static=[1, 2])
+def band(attrs: Attrs, x: Tensor, below: Static, above: Static) -> Tensor:
+    x = x if below < 0 else x.triu(-below.item())
+    return x if above < 0 else x.tril(above.item())
 
 
 @translates("Pad", "PadV2", static=[1])
@@ -257,7 +258,7 @@ def strided_slice_gradient(attrs: Attrs, sizes: Static, *inputs: Any) -> Tensor:
     *bounds, grad = inputs
     box = StridedBox(attrs, integers(sizes), *bounds)
     if not all(box.taken):
-        return grad.new_zeros(integers(sizes))
+        return torch.zeros(integers(sizes), dtype=grad.dtype, device=grad.device)
     grad = grad.reshape([len(span) for span in box.taken])
     order = AxisOrder(grad)
     grad, ends = order.view(grad), []
