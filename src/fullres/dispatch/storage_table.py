@@ -193,7 +193,8 @@ class StorageTable:
         if tensor.device != self.device or torch_private.storage_size(tensor) < self.smallest:
             return tensor
         if not torch_private.CAN_SWAP:
-            return tensor.new_empty(0).set_(storage_of(tensor).clone())
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return tensor.new_empty(0).set_(storage_of(tensor).clone(), *layout)
         self._adopted.add(storage_of(tensor))
         return tensor
 
