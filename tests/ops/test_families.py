@@ -170,6 +170,7 @@ CASES = {
         "replication_pad?d replication_pad?d_backward": pad("replicate"),
         "copy": pad("circular"),
         "flip roll": lambda x, y: (x.flip(1, -1), y.roll((2, -3), (1, -1)), x.roll(5)),
+        "rot90": lambda x, y: [x.rot90(turns, (-1, 1)) for turns in range(-1, 4)],
         "slice_backward select_backward": lambda x, y: (x * y)[1, 1:, ::2] * 2,
         "repeat": lambda x, y: x.repeat(2, 1, *[2] * (x.dim() - 2)),
         "clone": lambda x, y: (x * y).transpose(1, -1).reshape(2, -1)[:, 3:] + 1,

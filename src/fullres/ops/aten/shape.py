@@ -120,6 +120,14 @@ def flip(call: RuleContext, x: Node, dims: Sequence[int]) -> Node:
     return Node(x.shape, x.dtype, Flipped({dim % x.rank: x.shape[dim] for dim in dims}), [x])
 
 
+@rule("rot90")
+def rot90(call: RuleContext, x: Node, turns: int, dims: Sequence[int]) -> Node:
+    (a, b), order = [dim % x.rank for dim in dims], list(range(x.rank))
+    if turns % 2:
+        order[a], order[b] = b, a
+    return permute(flip(call, x, [[], [b], [a, b], [a]][turns % 4]), order)
+
+
 @rule("roll")
 def roll(call: RuleContext, x: Node, shifts: Sequence[int], dims: Sequence[int]) -> Node:
     require(x.rank)
