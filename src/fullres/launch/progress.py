@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 _PATIENCE = 2.0  # seconds of tiles with no word from the program
+_LONG_PASS = 5.0  # seconds, after which its rate says how long it will take
 _REFRESH = 0.2
 _ROW_MOVES = re.compile(rb"\n|\x1b\[(\d*)([AF])")
 _ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4
@@ -27,22 +28,25 @@ class ProgressLine:
     def __init__(self, terminal: int, clock: Callable[[], float]) -> None:
         self._terminal, self._clock = terminal, clock
         self._began: float | None = None
-        self._due = 0.0
+        self._due = self._pass_began = 0.0
         self._passes = 0
         self._rows_in_use = 0  # below the cursor
         self._shown = self._closed = False
 
     def __call__(self, done: int, total: int) -> None:
         now, began = self._clock(), self._began
+        if done == 0:
+            self._pass_began = now
         if began is None:
             self._began, self._due, self._passes = now, now + _PATIENCE, 1
             return
         self._passes += done == 0
         if now >= self._due:
             self._due, self._shown = now + _REFRESH, True
-            self._draw(
-                f"fullres: {now - began:.0f} s, pass {self._passes}, tile {done + 1} of {total}"
-            )
+            text = f"fullres: {now - began:.0f} s, pass {self._passes}, tile {done + 1} of {total}"
+            if done and (taken := now - self._pass_began) >= _LONG_PASS:
+                text += f", {taken * (total - done) / done:.0f} s left in this pass"
+            self._draw(text)
 
     def make_way(self, output: bytes = b"") -> None:
         """Erases the line, because the program is about to write `output`."""
