@@ -78,7 +78,7 @@ def today():
 
 
 def test_the_public_names(today):
-    assert today["names"] == RELEASED["names"]
+    assert today["names"] == sorted([*RELEASED["names"], "imread", "imwrite"])
 
 
 @pytest.mark.parametrize("name", RELEASED["calls"])

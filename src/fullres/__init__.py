@@ -8,6 +8,8 @@ from .errors import FullresError, SpillError
 if TYPE_CHECKING:
     from .api import Run, budget
     from .diagnostics.report import Report
+    from .io.reading import imread
+    from .io.writing import imwrite
     from .memory.oom import BudgetError
     from .tools.estimate.api import estimate
     from .tools.estimate.result import Estimate
@@ -27,6 +29,8 @@ __all__ = [
     "budget",
     "estimate",
     "explain",
+    "imread",
+    "imwrite",
     "verify",
 ]
 
@@ -41,6 +45,8 @@ _HOMES = {
     "budget": ".api",
     "estimate": ".tools.estimate.api",
     "explain": ".tools.explain",
+    "imread": ".io.reading",
+    "imwrite": ".io.writing",
     "verify": ".tools.verify.api",
 }
 

@@ -11,3 +11,15 @@ class SpillError(FullresError):
 
 class UsageError(FullresError, ValueError):
     """An argument cannot be used. The message names it and says what would do."""
+
+
+class ImageFileError(FullresError, OSError):
+    """An image cannot be read or written. The message names its file."""
+
+
+class MissingFileError(ImageFileError, FileNotFoundError):
+    """There is no file of that name."""
+
+
+class MissingReaderError(FullresError, ImportError):
+    """A format's library is not installed. The message has the command that installs it."""

@@ -4,19 +4,20 @@ The child cannot share the spill file, whose ranges the parent reuses. So the va
 tensors go to a file of their own that the child maps, and the parent's tensors stay as they are. A
 node never changes, so a data set is written once, however many workers and epochs there are.
 Every platform that forks needs this. Without `torch_private.CAN_SWAP` a storage cannot be mapped,
-and the parent materializes the tensors instead.
+and the parent materializes the tensors instead. A tensor from `imread` stays in its own file.
 """
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
-from ..dispatch import torch_private
+from ..dispatch import standby, torch_private
+from ..dispatch.handover import Handover
 from ..dispatch.live_tensors import live_tensors
 from ..dispatch.materialize import Materializer
 from ..dispatch.session import Session
@@ -37,18 +38,27 @@ class _ForkHooks:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.snapshot: ForkSnapshot | None = None
+        self.handover: Handover | None = None
 
     def before(self) -> None:
         engine = self.session.engine
         if engine is None or not engine.backend.is_host:
             self.snapshot = None
+            with standby.in_use():
+                self.handover = Handover(None, retype=True)
         elif self.session.idle_engine() is not None:
             self.snapshot = self.snapshot or ForkSnapshot(engine.materializer)
             with self.session.working("fork"):
-                self.snapshot.prepare()
+                self.handover = Handover(engine, retype=True)
+                self.snapshot.prepare(self.handover.nodes)
+
+    def in_parent(self) -> None:
+        self.handover = None
 
     def in_child(self) -> None:
         self.session.leave_in_child()
+        if self.handover is not None:
+            self.handover.carry_out()
         if self.snapshot is not None:
             self.snapshot.storages.pool.probe.stop()
             with torch_private.below_the_mode():
@@ -68,6 +78,7 @@ def preparing_forks(session: Session) -> Iterator[None]:
 if sys.platform != "win32":
     os.register_at_fork(
         before=lambda: _ForkHooks.active.before() if _ForkHooks.active else None,
+        after_in_parent=lambda: _ForkHooks.active.in_parent() if _ForkHooks.active else None,
         after_in_child=lambda: _ForkHooks.active.in_child() if _ForkHooks.active else None,
     )
 
@@ -80,15 +91,14 @@ class ForkSnapshot:
         # Storages may hold one node in several layouts.
         self._written: WeakKeyDictionary[Node, dict[object, UntypedStorage]] = WeakKeyDictionary()
 
-    def prepare(self) -> None:
+    def prepare(self, in_files: Container[StorageRecord]) -> None:
         """Write the copies that are missing, in the parent.
 
         Results in an autograd graph are left out. They can be many times the budget, and no worker
         is handed one.
         """
-        records = [
-            record for record in self.storages.virtual_records() if self._copy_of(record) is None
-        ]
+        records = [record for record in self.storages.virtual_records() if record not in in_files]
+        records = [record for record in records if self._copy_of(record) is None]
         if any(record.activation for record in records):
             named = set(map(self.storages.find, live_tensors(self.storages.device, graphs=False)))
             records = [record for record in records if record in named or not record.activation]

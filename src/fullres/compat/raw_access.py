@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import torch_private
+from ..dispatch import standby, torch_private
+from ..dispatch.dispatcher import Engine
+from ..dispatch.file_tensor import read_only
 from ..dispatch.session import Session
 from .patch import wrapped
 from .serialization import is_saving
@@ -23,6 +25,7 @@ from .tensor_repr import corners
 Guard = Callable[[str, list[Tensor], bool], AbstractContextManager[list[Tensor]]]
 
 _PRINTS = torch_private.PRINTER[1]
+_CROP = "fullres_crop"  # marks the copy of a small part of a file, which stands in for a view
 
 
 def materializing(session: Session) -> AbstractContextManager[None]:
@@ -47,7 +50,8 @@ def guarding_raw_access(guard: Guard) -> Iterator[None]:
 def _guarded(guard: Guard, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = list(takewhile(torch.is_tensor, args))
     with guard(name, tensors, name in torch_private.EXPORTS) as resident:
-        return method(*resident, *args[len(resident) :], **kwargs)
+        returned = method(*resident, *args[len(resident) :], **kwargs)
+        return read_only(returned) if resident and hasattr(resident[0], _CROP) else returned
 
 
 @contextmanager
@@ -58,6 +62,12 @@ def _resident(
     # NumPy gets a copy of a GPU's tensor, which is made by an op, or else an error.
     is_copied = name in ("numpy", "__array__") and not tensors[0].is_cpu
     is_saved = name in torch_private.STORAGE_GETTERS and is_saving()
+    if not is_copied and any(map(standby.record_of, tensors)) and not session.is_inside():
+        with ExitStack() as during:
+            tensors = _from_standby(session, name, tensors, during)
+            if not any(session.engine and session.engine.storages.find(t) for t in tensors):
+                yield tensors
+                return
     if is_copied or is_saved or session.idle_engine() is None:
         yield tensors
         return
@@ -65,10 +75,11 @@ def _resident(
         with session.working(name) as engine:
             only_reads = name in ("tolist", _PRINTS)
             if name == _PRINTS:
-                small = corners(engine.materializer, tensors[0])
-                if small is not tensors[0]:
-                    tensors = [small]
-                    during.enter_context(torch_private.summarising())
+                tensors = [_to_print(engine, tensors[0], during)]
+            elif (record := engine.storages.find(tensors[0])) and standby.is_crop(
+                tensors[0], record, name
+            ):
+                tensors = [_as_crop(engine.materializer.excerpt(tensors[0]))]
             if only_reads:
                 tensors = [engine.materializer.excerpt(tensor) for tensor in tensors]
             for record in during.enter_context(engine.materializer.exposed(tensors)):
@@ -79,3 +90,31 @@ def _resident(
             if escapes and engine.storages.offloading:
                 engine.storages.offloading.escape(tensors)
         yield tensors
+
+
+def _from_standby(
+    session: Session, name: str, tensors: list[Tensor], during: ExitStack
+) -> list[Tensor]:
+    """Hand tensors that are still in their files to the budget, or else read their values."""
+    if session.engine is not None:
+        with session.working(name) as engine:
+            if standby.adopt(tensors, engine):
+                return tensors
+    if name == _PRINTS:
+        with standby.in_use():
+            small = _to_print(standby.engines[tensors[0].device], tensors[0], during)
+        return [standby.exposed(small, "tolist")]
+    exposed = [standby.exposed(tensor, name) for tensor in tensors]
+    return [new if new is old else _as_crop(new) for old, new in zip(tensors, exposed)]
+
+
+def _to_print(engine: Engine, tensor: Tensor, during: ExitStack) -> Tensor:
+    small = corners(engine.materializer, tensor)
+    if small is not tensor:
+        during.enter_context(torch_private.summarising())
+    return small
+
+
+def _as_crop(copy: Tensor) -> Tensor:
+    setattr(copy, _CROP, True)
+    return copy

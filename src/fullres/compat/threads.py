@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..devices.registry import is_host
-from ..dispatch import torch_private
+from ..dispatch import standby, torch_private
 from ..dispatch.op_info import OpCall, info_of
 from ..dispatch.session import Session
 from ..memory.oom import is_pinning_refused
@@ -49,7 +49,8 @@ def _handle(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if engine is not None and not engine.backend.is_host:
         call = OpCall(info_of(op), args, kwargs).locate(engine.storages)
         on_host = is_host(call.device) and all(is_host(tensor.device) for tensor in call.tensors)
-        if on_host and not call.records:  # A data loader must not wait for the GPU's work.
+        # A data loader must not wait for the GPU's work.
+        if on_host and not call.records and not standby.is_involved(call):
             try:
                 return call.run(args)
             except RuntimeError as error:  # The engine can give up pinned memory of its own.

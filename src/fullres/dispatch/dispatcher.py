@@ -170,7 +170,7 @@ class Engine:
         for tensor in call.tensors:
             record = storages.find(tensor)
             if record is not None and record.borrows and storages.has_escaped(record):
-                storages.copy_on_write(record)  # the mode would not see it change
+                storages.copy_on_write(record, unseen=True)  # the mode would not see it change
         if call.device != self.device and not info.in_place:
             return lazy.export(self.materializer, built, call.device, call.kwargs.get("pin_memory"))
         waits = torch_private.backward_pass() >= 0

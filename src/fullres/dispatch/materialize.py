@@ -36,6 +36,7 @@ class Materializer:
 
     def compute(self, nodes: Collection[Node], also: Collection[Node] = ()) -> None:
         """Compute these nodes, and with them the waiting results, which hold large inputs alive."""
+        self.storages.moment += 1
         if also or any(node.data is None for node in nodes):
             waiting = [record.node for record in self.waiting.values() if record.node is not None]
             self.executor.compute([*nodes, *waiting], also)

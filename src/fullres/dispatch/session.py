@@ -21,9 +21,10 @@ from ..memory.file_backed import is_file_backed
 from ..memory.oom import BudgetError, InternalOOM
 from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import MIB, Size, format_size
-from . import mkldnn, torch210_views, torch_private
+from . import mkldnn, standby, torch210_views, torch_private
 from .device_selection import DeviceSelection
 from .dispatcher import Engine
+from .handover import Handover
 from .live_tensors import live_tensors
 from .observer import Observer
 from .op_info import OpCall, info_of
@@ -90,6 +91,7 @@ class Session:
         with ExitStack() as exits:
             exits.callback(self._close)
             applied = exits.enter_context(self._applied)
+            applied.enter_context(standby.under_a_budget())
             for patch in self._patches:
                 applied.enter_context(patch(self))
             with self._inside():
@@ -143,7 +145,8 @@ class Session:
             with self.mode.pushed():
                 return mkldnn.converted(*args)
         if info.is_view and (
-            torch_private.CAN_SWAP or not engine or not engine.storages.virtual_bytes
+            torch_private.CAN_SWAP
+            or not (standby.engines or (engine and engine.storages.virtual_bytes))
         ):
             return op(*args, **kwargs)
         try:
@@ -154,8 +157,11 @@ class Session:
                     if not engine or call.device != engine.device:
                         if device := self._selection.choose(call):
                             self._bind(device)
-                        if (engine := self.engine) is None:
-                            return call.run(args)
+                        engine = self.engine
+                    if standby.engines and standby.is_involved(call):
+                        return standby.run(call, engine)
+                    if engine is None:
+                        return call.run(args)
                     if info.is_view:
                         view = torch210_views.view(engine.storages, call)
                         if view is not NotImplemented:
@@ -299,7 +305,7 @@ class Session:
     def _bind(self, device: torch.device, alive: list[Tensor] | None = None) -> None:
         """Make the engine for `device`, in place of any earlier one."""
         if self.engine is not None:
-            self._materialize_all()
+            self._materialize_all(ending=False)
             self.engine.close()
         found, self._elsewhere = self._elsewhere, None
         if alive is None and found is not None and not is_host(device):
@@ -313,14 +319,19 @@ class Session:
             backend, limit, self.settings.tile, alive, self._between_tasks, self._backward_ended,
             self._observe,
         )  # fmt: skip
+        self._applied.enter_context(standby.caching_for(self.engine))
         backend.probe.start(limit)
 
-    def _materialize_all(self) -> None:
-        """Give every live tensor real memory, the weights and the optimiser's state first."""
-        if self._dormant or self.engine is None or not self._materializes_at_exit:
+    def _materialize_all(self, ending: bool = True) -> None:
+        """Give every live tensor that no file can give real memory, the weights first."""
+        if self._dormant or not self._materializes_at_exit:
             return
-        if self.engine.storages.virtual_bytes:
+        if self.engine is not None and self.engine.storages.virtual_bytes:
             gc.collect()  # Garbage is not worth computing.
+        with self._inside():
+            Handover(self.engine, retype=ending).carry_out()
+        if self.engine is None:
+            return
         with self.working("the end of the budget") as engine:
             if not engine.materializer.can_map:  # Otherwise what does not fit goes to a file.
                 engine.lift_limit()

@@ -50,7 +50,7 @@ class StorageRecord:
         self.used = self.position = 0  # its last use, by the pool's clock and in bytes computed
         self.busy = 0  # how many running ops need it to stay
         # The nodes that read its memory in place, and get a copy before that changes.
-        self.borrows: WeakValueDictionary[tuple[View, torch.dtype], Node] | None = None
+        self.borrows: WeakValueDictionary[object, Node] | None = None
         self.held: UntypedStorage | None = None  # while a dropped storage depends on it
         self.born_in = torch_private.backward_pass()
         self.counted = False  # whether its memory is charged to the budget

@@ -3,17 +3,18 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..ir.box import is_dense
+from ..ir.box import is_dense, whole
 from ..ir.node import Node
 from ..ir.tiles import copy_of, storage_of
 from ..memory.block_array import BlockArray, Borrowed
-from ..memory.file_backed import is_file_backed
+from ..memory.file_backed import is_file_backed, mapping_of
+from ..memory.mapped_tensor import MappedTensor
 from ..memory.pool import MemoryPool, locked
 from ..ops.primitives.movement import expand
 from ..ops.primitives.strided_view import View, read_as_type, read_view, write_view
@@ -59,6 +60,7 @@ class StorageTable:
         self.nbytes = self.state_bytes = 0  # resident, on the device
         self.virtual_bytes = self.freezes = 0
         self.position = 0  # the bytes that ops have computed so far, by which storages age
+        self.moment = 0  # grows before the engine reads nodes, when the program may have run
         # The resident storages, the least recently used first. State is all that is no activation:
         # weights, gradients and what the optimiser keeps.
         self.state: OrderedDict[int, StorageRecord] = OrderedDict()
@@ -75,7 +77,7 @@ class StorageTable:
     def track(self, tensor: Tensor, activation: bool = False) -> StorageRecord:
         """Return the record of a tensor's storage, after making it or bringing it up to date."""
         record, storage = self.find(tensor), storage_of(tensor)
-        record = record or self._new_record(tensor, activation)
+        record = record or self._new_record(storage, activation)
         # Loading and copying a storage show it as bytes first, and only then with its real type.
         retyped = (
             record.dtype == torch.uint8 != tensor.dtype and not record.nbytes % tensor.itemsize
@@ -110,11 +112,21 @@ class StorageTable:
     def new_virtual(self, node: Node, layout: Layout, activation: bool) -> Tensor:
         """Return a tensor without memory, whose values are those of `node`."""
         tensor = torch_private.new_virtual(layout, node.nbytes, self.device)
-        record = self._new_record(tensor, activation)
-        record.nbytes, record.view, record.dtype = node.nbytes, View.of(tensor), node.dtype
+        self.add_lazy(storage_of(tensor), View.of(tensor), node, activation)
+        return tensor
+
+    def add_lazy(self, storage: UntypedStorage, view: View, node: Node, activation: bool) -> None:
+        """Keep a record of a storage without memory, of which `view` shows the values of `node`."""
+        record = self._new_record(storage, activation)
+        record.nbytes, record.view, record.dtype = node.nbytes, view, node.dtype
         record.move_to(State.LAZY, node)
         self.virtual_bytes += record.nbytes
-        return tensor
+
+    def hand_over(self, record: StorageRecord, table: "StorageTable", node: Node) -> None:
+        """Move a lazy storage to another engine's table, where `node` gives the same values."""
+        if (storage := record.storage()) is not None:
+            self._forget(record.key)
+            table.add_lazy(storage, record.view, node, activation=True)
 
     def node_of(self, tensor: Tensor) -> Node:
         """Return a node with the tensor's present values, which later writes do not change."""
@@ -137,8 +149,10 @@ class StorageTable:
         record, key = self.track(tensor), (View.of(distinct), tensor.dtype)
         if record.borrows is None:
             record.borrows = WeakValueDictionary()
-        borrow = record.borrows.get(key)
-        if borrow is None:
+        if not record.counted and (mapped := self._in_place(distinct)):
+            record.borrows[mapped.serial] = mapped  # The next op may find other values there.
+            return expand(mapped, tensor.shape)
+        if (borrow := record.borrows.get(key)) is None:
             borrow = record.borrows[key] = _borrow(distinct)
         return expand(borrow, tensor.shape)
 
@@ -151,16 +165,24 @@ class StorageTable:
         record.view = View(node.shape, strides)
         record.move_to(State.LAZY, node)
 
-    def copy_on_write(self, record: StorageRecord, spill: bool = False) -> None:
-        """Give the nodes that read this resident storage a copy, so that it is free to change."""
+    def copy_on_write(
+        self, record: StorageRecord, spill: bool = False, unseen: bool = False
+    ) -> None:
+        """Give the nodes that read this resident storage a copy, so that it is free to change.
+
+        If it only might change `unseen`, a mapped file is not copied, since it is checked instead.
+        """
         if not record.borrows:
             return
+        self.moment += 1
         with self.locked([record]):
             for key, borrow in list(record.borrows.items()):
                 assert isinstance(borrow.data, Borrowed)
                 tensor = borrow.data.tensor
+                if unseen and isinstance(borrow.data, MappedTensor):
+                    continue
                 if tensor.device != self.device:
-                    borrow.data = Borrowed(copy_of(tensor))
+                    borrow.data = Borrowed(copy_of(borrow.data.read(whole(tensor.shape))))
                 else:
                     roomy = not spill and tensor.nbytes <= self.pool.limit // 8
                     roomy = roomy and self.pool.make_room(tensor.nbytes)
@@ -260,24 +282,32 @@ class StorageTable:
         finally:
             self.freezes -= 1
 
-    def _new_record(self, tensor: Tensor, activation: bool) -> StorageRecord:
-        key = torch_private.storage_key(tensor)
+    def _in_place(self, tensor: Tensor) -> Node | None:
+        """Return a node that reads a mapped file, unless a copy would be safer and do no harm."""
+        mapping = mapping_of(storage_of(tensor))
+        if mapping is None or (mapping.is_writable and tensor.nbytes < self.pool.limit // 8):
+            return None
+        node = Node(tensor.shape, tensor.dtype)
+        node.data = MappedTensor(tensor, mapping, lambda: self.moment)
+        return node
 
-        def forget(_: Any) -> None:
-            record = self.records.pop(key, None)
-            if record is not None:
-                self._uncount(record)
-                if record.is_virtual:
-                    self.virtual_bytes -= record.nbytes
-                    record.move_to(State.RESIDENT)  # which lets go of its node
-                if self.offloading:
-                    self.offloading.forget(record)
-
-        storage = torch_private.storage_ref(storage_of(tensor), forget)
-        record = self.records[key] = StorageRecord(key, storage, activation)
+    def _new_record(self, storage: UntypedStorage, activation: bool) -> StorageRecord:
+        key = torch_private.key_of(storage)
+        reference = torch_private.storage_ref(storage, lambda _: self._forget(key))
+        record = self.records[key] = StorageRecord(key, reference, activation)
         if self._loaded is not None:
             self._loaded.add(key)
         return record
+
+    def _forget(self, key: int) -> None:
+        record = self.records.pop(key, None)
+        if record is not None:
+            self._uncount(record)
+            if record.is_virtual:
+                self.virtual_bytes -= record.nbytes
+                record.move_to(State.RESIDENT)  # which lets go of its node
+            if self.offloading:
+                self.offloading.forget(record)
 
     def _count(self, record: StorageRecord) -> None:
         record.counted, record.used, record.position = True, next(self.pool.clock), self.position

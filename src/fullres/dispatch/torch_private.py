@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
 )
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..errors import FullresError
 from ..ir.tiles import storage_of
@@ -64,6 +65,7 @@ SCRIPT_WRITERS = [
     (_C.Graph, "_export_onnx"),
 ]
 LAYER_FUNCTIONS = torch._VF  # where `nn.LSTM` and its kin look up their ops
+COLLATORS = default_collate_fn_map  # by the type of a sample
 COMPILER = "torch._dynamo"
 
 
@@ -110,8 +112,8 @@ class Mode(TorchDispatchMode):
 
     def call_composite(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an op's definition in terms of others, and see those. `decompose` goes too far."""
-        with self.pushed(), resolving_conjugates():
-            return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        with self.pushed():
+            return call_decomposed(op, args, kwargs)
 
     def call_traced(self, args: Any) -> Any:
         """`torch.jit.trace` records a convolution only once its kernel calls `_convolution`, which
@@ -120,6 +122,11 @@ class Mode(TorchDispatchMode):
         flags = cudnn.benchmark, cudnn.deterministic, cudnn.enabled, True
         with self.pushed(), _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
             return INNER_CONVOLUTION(*args, *flags)
+
+
+def call_decomposed(op: Any, args: Any, kwargs: Any) -> Any:
+    with resolving_conjugates():
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def is_under_a_mode() -> bool:
@@ -323,6 +330,52 @@ def storage_size(tensor: Tensor) -> int:
 
 _storage_address: Any = getattr(_C, "_storage_address", None)
 _has_storage = _C._has_storage
+
+
+def alias_of_type(kind: type[Tensor], tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Return a tensor of that type which shows the same part of the same storage."""
+    with _C._DisableTorchDispatch():
+        return Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def take_geometry(tensor: Tensor, alias: Tensor) -> None:
+    """Give a tensor the storage, shape and strides that an op in place has given its alias."""
+    geometry = alias.shape, alias.stride(), alias.storage_offset()
+    with below_the_mode(), torch.no_grad():
+        if storage_key(tensor) != storage_key(alias):
+            tensor.set_(alias)  # type: ignore[call-overload]
+        elif geometry != (tensor.shape, tensor.stride(), tensor.storage_offset()):
+            tensor.as_strided_(*geometry)
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Exchange two tensors but for their identity and attributes. C++ must hold neither."""
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    _C._swap_tensor_impl(tensor, other)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    with _C.DisableTorchFunction():
+        return tensor._base
+
+
+def holders_of(tensor: Tensor) -> int:
+    """Return how many views and other C++ objects hold a tensor."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
+
+
+def tensors_of_storage(storage: UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata) - 1
+
+
+def name_of_op(item: Any) -> tuple[str, str, str] | None:
+    """Return the namespace, name and overload of an op, or None for any other object."""
+    if isinstance(item, torch._ops.OpOverloadPacket):
+        namespace, _, name = item._qualified_op_name.partition("::")
+        return namespace, name, ""
+    if isinstance(item, torch._ops.OpOverload):
+        return item.namespace, item._opname, item._overloadname
+    return None
 
 
 def backward_pass() -> int:

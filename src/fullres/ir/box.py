@@ -32,6 +32,16 @@ def relative(box: Box, outer: Box) -> Box:
     return tuple([(lo - start, hi - start) for (lo, hi), (start, _) in zip(box, outer)])
 
 
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple([slice(lo, hi) for lo, hi in box])
+
+
+def chunk_boxes(shape: Sequence[int], chunks: Sequence[int]) -> list[Box]:
+    """Return boxes of the size `chunks` that cover a shape, in C order. The last may be smaller."""
+    axes = [[(lo, min(lo + c, n)) for lo in range(0, n, c)] for n, c in zip(shape, chunks)]
+    return list(product(*axes))
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

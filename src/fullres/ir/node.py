@@ -1,5 +1,6 @@
 """Nodes and their tile ops: the graph that rules build and the runtime evaluates."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -44,6 +45,38 @@ class Data(Protocol):
 
     def boxes(self) -> list[Box]:
         """Return boxes that cover all values and need no copy, the resident ones first."""
+
+
+class Streamed(ABC):
+    """The `Data` of a node that is kept in no memory: each box is read from a file anew."""
+
+    @abstractmethod
+    def read(self, box: Box) -> Tensor: ...
+
+    @abstractmethod
+    def boxes(self) -> list[Box]: ...
+
+    @abstractmethod
+    def prefetch(self, box: Box) -> bool:
+        """Start to decode what a box needs, and return whether there was room for all of it."""
+
+    @abstractmethod
+    def cover(self, box: Box) -> int:
+        """Return the decoded bytes of the chunks that a box needs."""
+
+    @abstractmethod
+    def waste(self, box: Box) -> int:
+        """Return the bytes that a tile decodes for others which then have to decode them again."""
+
+    def workspace(self, box: Box) -> int:
+        """Return the device's memory that reading a box takes, beside the result."""
+        return 0
+
+    def copies(self, box: Box) -> bool:
+        return True
+
+    def parts(self, box: Box) -> list[Box]:
+        return [box]
 
 
 class TileOp:
@@ -139,6 +172,11 @@ class Node:
     @property
     def numel(self) -> int:
         return prod(self.shape)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it has data that take memory, or room in the backing store."""
+        return self.data is not None and not isinstance(self.data, Streamed)
 
     def settle(self, data: Data) -> None:
         """Replace the tile op by its result, and let go of the inputs."""

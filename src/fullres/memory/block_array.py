@@ -60,7 +60,7 @@ class BlockArray:
         grid = Grid.of_size(shape, max(1, tile // tensor.itemsize), source.order)
         stored, put = cls(pool, grid), pool.put_below if spill else pool.put
         for index in grid.indices():
-            pool.retrying(partial(put, stored.blocks[index], crop(tensor, grid.box(index))))
+            pool.retrying(partial(put, stored.blocks[index], source.read(grid.box(index))))
         return stored
 
     def read(self, box: Box) -> Tensor:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..ir.box import Index
-from ..ir.node import Node
+from ..ir.box import Box, Index
+from ..ir.node import Node, Streamed
 from ..memory.block_array import BlockArray
 from ..memory.blocks import Block
 from .cost_model import CostModel
@@ -23,6 +23,7 @@ class Task(NamedTuple):
     steps: list[Step] | None  # None if they must be worked out again
     result: Block
     reads: list[Block]  # includes `result` if earlier tiles have begun to add up in it
+    decodes: list[tuple[Streamed, Box]]  # what it reads from files
 
 
 class Plan(NamedTuple):
@@ -60,7 +61,8 @@ def schedule(
         for done, index in enumerate(reversed([*indices]) if backwards else indices):
             result, steps = blocks[index[: node.rank]], group.steps(group.grid.box(index))
             reads = [result] * (result in makers) + _reads(group, steps, remat, lasting)
-            task = Task(group, index, steps if prepared else None, result, reads)
+            decodes = [(s.node.data, s.box) for s in steps if isinstance(s.node.data, Streamed)]
+            task = Task(group, index, steps if prepared else None, result, reads, decodes)
             earlier[id(task)] = [makers[block] for block in reads if block in makers]
             time = max(time, done / tiles, *[ready.get(block, 0) for block in reads])
             makers[result], ready[result] = task, time

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ir.box import Grid, channels_last, volume
+from ..ir.node import Streamed
 from ..memory.block_array import BlockArray
 from .fusion import FusionGroup, Step, held_sizes, peak_memory
 
@@ -66,4 +67,4 @@ def covered(group: FusionGroup, step: Step) -> int:
     source = group.source(step.node)
     if isinstance(source, BlockArray):
         return volume(source.grid.cover(step.box)) * step.node.dtype.itemsize
-    return step.nbytes
+    return step.nbytes + (source.waste(step.box) if isinstance(source, Streamed) else 0)

@@ -1,12 +1,13 @@
 """Evaluates lazy nodes: asks the planner for one plan after another, and runs each."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from ..ir.node import Node
 from ..ir.traversal import is_wanted, pending
 from ..planner.cost_model import CostModel
 from ..planner.planner import Planner, Prerequisites, Regrid
+from ..planner.schedule import Plan
 from .pipeline import Pipeline
 from .timers import Timers
 
@@ -20,7 +21,7 @@ class Executor:
     def compute(self, targets: Collection[Node], also: Collection[Node] = ()) -> None:
         """Give each target its data. For `also`, do the costly work and keep what pays."""
         with _holding(targets), self.pool.pipelining(self.costs.ahead):
-            self._resume(pending([*targets, *also]))
+            self.resume([*targets, *also])
             agenda = self.planner.agenda(targets, also)
             while agenda.roots:
                 self.timers.begin_planning()
@@ -30,14 +31,25 @@ class Executor:
                 elif isinstance(plan, Regrid):
                     plan.array.regrid(plan.grid)
                 else:
+                    self._require_disk(plan)
                     self._unfinished.append(Pipeline(plan, self.costs))
                     self.timers.run(self._unfinished[-1], self.between_tasks)
                     self._unfinished.pop()
                     self.planner.note_done(plan, agenda)
                 del plan  # or it would keep its nodes alive while the next one is planned
 
-    def _resume(self, wanted: Sequence[Node]) -> None:
-        """Finish the pipelines that failed, since they have used up inputs of the wanted nodes."""
+    def _require_disk(self, plan: Plan) -> None:
+        """Refuse a pass whose results cannot be stored now, and not when the disk is full."""
+        backend, missing = self.costs.backend, sum([n.nbytes for n in plan.kept]) - self.pool.limit
+        if missing > 0:
+            inputs = {source for node in plan.nodes for source in node.inputs if source.is_stored}
+            missing -= sum([node.nbytes for node in inputs])  # which may be freed on the way
+            missing -= 0 if backend.below is backend.disk else backend.below.capacity
+            backend.disk.require(missing - backend.disk.extents.available)
+
+    def resume(self, nodes: Collection[Node]) -> None:
+        """Finish the pipelines that failed, since they have used up inputs of these nodes."""
+        wanted = pending(nodes) if self._unfinished else []
         for pipeline in list(self._unfinished):
             if not set(pipeline.plan.nodes).isdisjoint(wanted):
                 pipeline.skip_unwanted()

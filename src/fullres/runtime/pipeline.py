@@ -29,6 +29,7 @@ class Pipeline:
         self.tasks, self.kept = plan.tasks, plan.kept
         self.skipped: set[Node] = set()
         self.done, self.start = 0, self.pool.tasks_planned
+        self._decoding = 0  # the first task whose chunks have not been asked for
         self._too_large: dict[FusionGroup, int] = {}  # the smallest box that has been refused
         for place in reversed(range(len(self.tasks))):
             for block in self.tasks[place].reads:
@@ -43,6 +44,7 @@ class Pipeline:
             between_tasks(self.done, len(tasks))
             task = tasks[self.done]
             self._announce(self.done + _ANNOUNCED)
+            self._decode_ahead()
             if pool.away:
                 pool.prefetch(b for t in tasks[self.done : self.done + ahead] for b in t.reads)
             if task.group.node not in self.skipped:
@@ -73,12 +75,21 @@ class Pipeline:
             if is_next and block.tensor is None and block.handle is not None:
                 self.pool.below.expect(block.handle)
 
+    def _decode_ahead(self) -> None:
+        self._decoding = max(self._decoding, self.done)
+        while self._decoding < min(self.done + _ANNOUNCED, len(self.tasks)):
+            for data, box in self.tasks[self._decoding].decodes:
+                if not data.prefetch(box):
+                    return
+            self._decoding += 1
+
     def _blocks(self) -> set[Block]:
         return {block for task in self.tasks[self.done :] for block in task.reads}
 
     def _run(self, task: Task) -> None:
         group, pool, result = task.group, self.pool, task.result
         absent = [block.nbytes for block in task.reads if block.tensor is None]
+        absent += [data.workspace(box) for data, box in task.decodes]
         steps = task.steps or group.steps(group.grid.box(task.tile))
         tile, own = self._compute(group, steps, absent, _HALVINGS)
         if result in task.reads:

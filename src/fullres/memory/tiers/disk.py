@@ -90,13 +90,17 @@ class Disk:
         is_copy = self._file is None or not self._file.is_direct
         return self._worker.start(job, nbytes, is_copy)
 
-    def _grow(self, nbytes: int) -> None:
+    def require(self, nbytes: int) -> None:
+        """Raise `SpillError` unless the file may grow by that much."""
         if self.extents.size + nbytes > self.folder.limit:
             raise SpillError(
                 f"This step needs at least {format_size(self.extents.size + nbytes)} in the spill "
                 f"folder {self.folder.path}, and may use {format_size(self.folder.limit)} there. "
                 f"Raise disk_limit (--disk-limit) if you set it. {_WAY_OUT}"
             )
+
+    def _grow(self, nbytes: int) -> None:
+        self.require(nbytes)
         if self._file is None:
             self._file = SpillFile(self.folder.new_file())
             self.folder.warn_if_unsuitable()

@@ -5,8 +5,10 @@ else gives fake tensors: ordinary ones, with a storage that has a size but no me
 few elements gets dummy values instead, so that `loss.item()` and `isfinite(loss)` work.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from typing import Any, NoReturn
 
@@ -14,11 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...compat import loaders
+from ...compat.patch import wrapped
 from ...compat.raw_access import guarding_raw_access
 from ...diagnostics.source_location import SourceLocation, locate_op
 from ...dispatch import torch_private
 from ...dispatch.meta import predict
 from ...dispatch.op_info import OpCall, map_tensors, tensors_in
+from ...ir.box import Shape
+from ...ir.node import Node
 from ...ops.registry import Layout
 from ...sizes import MIB
 from ..dry_run.op_observer import run
@@ -47,8 +53,22 @@ class FakeRun:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self._trace.recording(self._execute), guarding_raw_access(self._raw_access):
+        with (
+            self._trace.recording(self._execute),
+            guarding_raw_access(self._raw_access),
+            wrapped(loaders, "lazy_tensor", partial(self._image, os.getpid())),
+        ):
             yield
+
+    def _image(self, process: int, lazy_tensor: Any, node: Node, strides: Shape) -> Tensor:
+        """Stands in for an image from `imread`, which is read only if it is small."""
+        if os.getpid() != process or node.nbytes <= _LARGEST_REAL:  # a loader sends a description
+            return lazy_tensor(node, strides)
+        with torch_private.below_the_mode():
+            layout = Layout(node.shape, strides, node.dtype)
+            image = torch_private.new_blank(layout, torch.device("cpu"))
+        self._file([image], self._fake)
+        return image
 
     def _execute(self, call: OpCall) -> Any:
         info = call.info

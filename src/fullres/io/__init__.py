@@ -1,0 +1,1 @@
+"""`imread` and `imwrite`, with one module for each format."""
