@@ -64,7 +64,10 @@ def train(run, shapes):
             seconds.append(time.process_time() - began)
             resident.append(process.memory_info().rss)
             spilling, spilled = spilling + (engine.pool.spilled > spilled), engine.pool.spilled
-        meta._cache.clear()  # it empties itself when full, which would hide a slow leak
+        # These empty themselves when they are full, which would look like a leak or hide one.
+        lines = engine.observer.locate.__self__
+        for cache in (meta._cache, lines._newer, lines._older):
+            cache.clear()
         gc.collect()
         rows.append(
             [

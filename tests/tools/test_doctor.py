@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ from fullres import Report, SpillError, estimate
 from fullres.cli import main
 from fullres.memory.tiers.spill_dir import SpillDir
 from fullres.sizes import GIB, Size
-from fullres.tools.doctor import benchmark, disk, machine, step
+from fullres.tools.doctor import benchmark, disk, machine, step, tensorflow_check
 from fullres.tools.doctor.finding import Finding
 from fullres.tools.doctor.networks import NETWORKS
 
@@ -21,6 +22,11 @@ HEALTHY = Report("cpu", 100, 90, 50, 50, 1.0, {"convolution": 7}, ())
 
 def problems(findings):
     return [finding.subject.strip() for finding in findings if finding.is_problem]
+
+
+@pytest.fixture
+def no_tensorflow(monkeypatch):
+    monkeypatch.setattr(tensorflow_check, "find_spec", lambda name: None)
 
 
 def mount(monkeypatch, path, kind):
@@ -68,6 +74,7 @@ def test_a_full_disk_is_a_problem(tmp_path, monkeypatch):
     assert "too little space" in last.text
 
 
+@pytest.mark.usefixtures("no_tensorflow")
 def test_every_problem_is_reported(tmp_path, monkeypatch, capsys):
     def damaged(device, spill_dir):
         raise SpillError("its checksum has changed")
@@ -84,11 +91,11 @@ def test_every_problem_is_reported(tmp_path, monkeypatch, capsys):
 BRIEF = """
 import sys
 from fullres.cli.main import main
-from fullres.tools.doctor import benchmark, disk, step
+from fullres.tools.doctor import benchmark, disk, step, tensorflow_check
 benchmark.NETWORKS = {"unet": benchmark.NETWORKS["unet"]}
 benchmark._STEPS, benchmark._SHARES = 2, [0.5]
 benchmark._ON_CPU, benchmark._ON_GPU = 160 << 20, 400 << 20
-step.examine = disk.examine = lambda *arguments: []
+step.examine = disk.examine = tensorflow_check.examine = lambda *arguments: []
 sys.exit(main(["doctor", "--json", "--device", sys.argv[1]]))
 """
 
@@ -130,6 +137,7 @@ def test_a_timed_step_must_fit_and_agree(peak, error, is_problem):
     assert (rows[0]["ratio_to_plain"], rows[0]["first_step_ratio_to_plain"]) == (1.5, 2.5)
 
 
+@pytest.mark.usefixtures("no_tensorflow")
 def test_json_stays_json_and_an_unusable_gpu_is_a_problem(monkeypatch, capsys):
     broken = Finding("loss", "nan", is_problem=True, facts={"loss_difference": float("nan")})
     monkeypatch.setattr(machine, "gpu_problem", lambda: "Install another build.")
@@ -140,6 +148,31 @@ def test_json_stays_json_and_an_unusable_gpu_is_a_problem(monkeypatch, capsys):
     data = json.loads(capsys.readouterr().out)
     assert (data["device"], data["training_step"]) == ("cpu", {"loss_difference": None})
     assert data["problems"] == ["PyTorch: Install another build.", "loss: nan"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("__version__ = '1.15.5'", "Install TensorFlow 2.10 or later"),
+        ("raise ImportError('DLL load failed')", "DLL load failed"),
+    ],
+)
+def test_a_tensorflow_that_cannot_be_served(source, words, tmp_path, monkeypatch):
+    (tmp_path / "tensorflow.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    (finding,) = tensorflow_check.examine(torch.device("cpu"))
+    assert finding.is_problem
+    assert words in finding.text
+
+
+@pytest.mark.parametrize(
+    ("ops", "difference", "is_problem"), [(9, 1e-15, False), (0, 0.0, True), (9, 1e-6, True)]
+)
+def test_tensorflows_step_must_tile_and_be_exact(ops, difference, is_problem):
+    facts = {"version": "2.10.1", "ops_tiled": ops, "difference": difference}
+    assert tensorflow_check.judge(facts, torch.device("cpu")).is_problem is is_problem
 
 
 def test_an_unknown_device_is_bad_input(capsys):

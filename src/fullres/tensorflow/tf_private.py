@@ -227,3 +227,37 @@ def physical_device(name: str, kind: str) -> Any:
 
 def device_attributes(**fields: Any) -> Any:
     return _devices.device_attributes_pb2.DeviceAttributes(**fields)
+
+
+# Dry runs. A budget needs none of these, so a release that lacks one is not refused at the import.
+
+
+def symbolic_gradients() -> tuple[Any, str]:
+    """Return the function behind `tf.gradients` and the optimisers of TensorFlow 1."""
+    return _module("ops.gradients_util"), "_GradientsHelper"
+
+
+def file_functions() -> Any:
+    """Return the module of C++ functions behind `tf.io.gfile`."""
+    return _module("lib.io._pywrap_file_io")
+
+
+def writers() -> list[tuple[Any, str, tuple[str, ...]]]:
+    """Return the functions that write checkpoints and logs from C++, with their paths' names.
+
+    Those that are given by position come first in a call.
+    """
+    return [
+        (_module("ops.io_ops"), "save_v2", ("prefix",)),
+        (_module("ops.gen_io_ops"), "merge_v2_checkpoints", ("prefixes", "destination_prefix")),
+        (_module("ops.gen_summary_ops"), "create_summary_file_writer", ("", "logdir")),
+    ]
+
+
+def events_writer() -> tuple[Any, str]:
+    """Return the class behind `FileWriter` of TensorFlow 1. It takes a prefix for its files."""
+    return _module("client._pywrap_events_writer"), "EventsWriter"
+
+
+def _module(name: str) -> Any:
+    return import_module(f"{_python.__name__}.{name}")

@@ -51,13 +51,14 @@ def main(args: argparse.Namespace) -> int:
 
 def _checks(args: argparse.Namespace, spill: SpillDir) -> tuple[str, dict[str, Check]]:
     # Imported here, so that the help and the other subcommands do not wait for PyTorch.
-    from . import benchmark, disk, machine, step
+    from . import benchmark, disk, machine, step, tensorflow_check
 
     device, unusable_gpu = machine.choose_device(args.device)
     checks: dict[str, Check] = {
         "machine": lambda: machine.examine(device, unusable_gpu),
         "spill folder": lambda: disk.examine(spill),
         "training step": lambda: step.examine(device, spill.path),
+        "tensorflow": lambda: tensorflow_check.examine(device),
     }
     if args.json:
         checks["networks"] = lambda: benchmark.examine(device, spill.path)

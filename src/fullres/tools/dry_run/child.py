@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,8 +16,11 @@ import numpy as np
 import psutil
 import torch
 import torch.multiprocessing
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, IterableDataset
 
+from ...compat.import_hooks import when_imported
+from ...compat.patch import wrap
 from ...errors import FullresError
 from ...launch.resolve import Target
 from ...launch.run_script import launch
@@ -29,10 +33,15 @@ _OF_CUDA = ("CUDA", "cuda", "NVIDIA", "NCCL")
 class Child:
     """Launches the program, and sends one result or failure to the parent process."""
 
-    def __init__(self, folder: Path, program: Target) -> None:
-        self._folder, self._program = folder, program
+    def __init__(self, folder: Path, program: Target, framework: str | None) -> None:
+        """Without a `framework`, the program is taken for PyTorch's until it shows otherwise."""
+        self._folder, self._program, self.framework = folder, program, framework
         self._has_gpu = torch.cuda.is_available()
         self.facts: Callable[[], dict[str, Any]] = dict  # they are sent along with a failure
+
+    def on_tensorflow(self, act: Callable[[Any], None]) -> None:
+        """Calls `act` once the program has imported TensorFlow, after a budget has hooked it."""
+        when_imported("tensorflow", lambda tf: act(tf) if hasattr(tf, "Variable") else None)
 
     def launch(self, faking_cuda: bool) -> None:
         """Runs the program. It returns only if the program ends well before it is stopped."""
@@ -77,7 +86,7 @@ class Child:
 def main(folder: str) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     job = json.loads(Path(folder, "job").read_text("utf-8"))
-    child = Child(Path(folder), Target(**job["program"]))
+    child = Child(Path(folder), Target(**job["program"]), job["framework"])
     module, _, name = job["entry"].partition(":")
     entry = getattr(import_module(module), name)
     _keep_to_one_process(child)
@@ -86,11 +95,47 @@ def main(folder: str) -> NoReturn:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    child.on_tensorflow(partial(_prepare_tensorflow, child, Path(folder), seed))
+    if child.framework == "tensorflow":
+        register_optimizer_step_post_hook(lambda *_: child.finish({"framework": "pytorch"}))
     try:
         entry(child, **job["options"])
     except FullresError as error:
         child.fail(str(error))
     raise AssertionError("an entry function ends with `finish`")
+
+
+def _prepare_tensorflow(child: Child, folder: Path, seed: int, tf: Any) -> None:
+    """Guards the user's files, seeds every graph, and has the run start again at the first weight.
+
+    An import says nothing, since many PyTorch programs import TensorFlow for their logs.
+    """
+    obstacle = None
+    try:
+        from .tensorflow_files import guard_files
+
+        guard_files(folder)
+    except (ImportError, AttributeError) as error:
+        obstacle = f"fullres cannot follow a step in TensorFlow {tf.__version__} ({error})."
+
+    def new_variable(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        variable = original(*args, **kwargs)
+        if variable.trainable and variable.dtype.is_floating and obstacle:
+            child.fail(f"{obstacle} `fullres doctor` says more.", final=True)
+        if variable.trainable and variable.dtype.is_floating:
+            child.finish({"framework": "tensorflow"})
+        return variable
+
+    def new_graph(initialise: Any, graph: Any, /) -> None:
+        initialise(graph)
+        graph.seed = seed
+
+    if child.framework is None:
+        wrap(type(tf.Variable), "__call__", new_variable)
+    if not obstacle:
+        tf.random.set_seed(seed)
+        tf.compat.v1.get_default_graph().seed = seed
+        wrap(tf.Graph, "__init__", new_graph)
 
 
 def _keep_to_one_process(child: Child) -> None:

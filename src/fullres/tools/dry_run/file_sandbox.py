@@ -22,6 +22,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ...compat.import_hooks import when_imported
+from ...compat.patch import wrap
+
 _JOURNAL = "new-files"
 _TOO_LARGE_TO_COPY = 64 << 20
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -36,6 +39,12 @@ def remove_new_files(folder: Path) -> None:
         with suppress(OSError, ValueError):
             path = json.loads(line)
             (os.rmdir if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
+
+
+def routed(path: Any, mode: str) -> str:
+    """Returns the file that `open` gives in a dry run, for code that opens files from C."""
+    with open(path, mode) as file:
+        return os.fsdecode(file.name)
 
 
 class FileSandbox:
@@ -90,6 +99,7 @@ class FileSandbox:
             library: Any = import_module("safetensors.torch")
             library.save_file = self._saving(library.save_file, "filename")
             library.load_file = self._loading(library.load_file)
+        when_imported("h5py", self._guard_hdf5)
         sys.addaudithook(self._audit)
 
     def _is_free(self, path: str) -> bool:
@@ -200,6 +210,22 @@ class FileSandbox:
             return new(*args, **kwargs)
 
         return guarded
+
+    def _guard_hdf5(self, h5py: Any) -> None:
+        wrap(h5py.File, "__init__", self._open_hdf5)
+
+    def _open_hdf5(
+        self, initialise: Any, file: Any, /, name: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(name, (str, bytes, os.PathLike)):
+            exists = os.path.isfile(name)
+            if mode == "w" or (mode in ("a", "x", "w-") and not exists):
+                name, mode = routed(name, "wb"), "w"
+            elif mode in ("a", "r+") and self._is_data_set(name):
+                mode = "r"
+            elif mode in ("a", "r+", "r") and exists:
+                name = routed(name, "rb" if mode == "r" else "ab")
+        initialise(file, name, mode, *args, **kwargs)
 
     def _is_data_set(self, file: Any) -> bool:
         if not isinstance(file, (str, bytes, os.PathLike)) or not os.path.isfile(file):

@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class DryRuns:
     """Runs one program, each time in a fresh process, since a program can only start once."""
 
+    framework: str | None = None  # until the program shows that it is not PyTorch's
+
     def __init__(self, args: argparse.Namespace) -> None:
         self._program, self._shown = resolve.locate(args), args.show_output
         self._name = args.subcommand
@@ -67,12 +69,17 @@ class DryRuns:
                     print(failure.output, file=sys.stderr)
                 raise
 
-    def run(self, doing: str, entry: str, **options: Any) -> dict[str, Any]:
+    def run(self, doing: str, entry: str, /, **options: Any) -> dict[str, Any]:
         """Calls `entry` ("module:name") in a child, and returns what it hands to `Child.finish`."""
         print(f"fullres {self._name}: {doing}", file=sys.stderr, flush=True)
+        while "framework" in (result := self._start(entry, options)):
+            self.framework = result["framework"]
+        return result
+
+    def _start(self, entry: str, options: dict[str, Any]) -> dict[str, Any]:
         folder = Path(tempfile.mkdtemp(prefix="", dir=self._folder))
         job = {"entry": entry, "options": options, "program": asdict(self._program)}
-        (folder / "job").write_text(json.dumps(job), "utf-8")
+        (folder / "job").write_text(json.dumps({**job, "framework": self.framework}), "utf-8")
         (folder / "tmp").mkdir()
         # The dry run is no experiment to be tracked, and sets must keep their order between runs.
         environment = {"PYTHONHASHSEED": "0", **os.environ, "WANDB_MODE": "disabled"}

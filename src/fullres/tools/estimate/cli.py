@@ -49,8 +49,9 @@ def _measure(dry_runs: parent.DryRuns, question: Question) -> dict[str, Any]:
         facts = failure.facts
         if facts.get("final") or not (facts.get("used_dummies") or facts.get("died")):
             raise
-        found = {"needs_values": "The program failed without values"}
+        found = facts | {"needs_values": "The program failed without values"}
     if why := found.get("needs_values"):
         doing = f"{why}. Running one real step under a budget"
-        return run(doing, f"{_CHILD}:for_real", why=why, budget=question.options)
+        known = {"why": why, "options": question.options, "largest": found.get("largest", 0)}
+        return run(doing, f"{_CHILD}:for_real", **known)
     return found

@@ -31,12 +31,13 @@ _FRAMEWORK = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
     "<frozen",
 )
+_TENSORFLOW = os.path.join("", "tensorflow", "python", "")
 
 
 class CodeLine(NamedTuple):
     file: str
     line: int
-    inside: str = ""  # the line of a library that this one of the user's led to
+    inside: str = ""  # the line of a library that this one of the user's led to, or a layer
 
 
 @dataclass(slots=True, eq=False)
@@ -219,11 +220,15 @@ def _size(tensor: Tensor) -> int:
 
 def _code_line(op: str) -> CodeLine:
     location = locate_op(op)
+    if location.called_from:  # This is the name of an op in a TensorFlow graph, within its layer's.
+        layer = location.called_from.rpartition("/")[0] or location.called_from
+        return CodeLine(location.file, location.line, layer)
     if torch_private.backward_pass() >= 0:
         return CodeLine(location.file, location.line, "the backward pass")
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (
         frame.f_code.co_filename.startswith(_FRAMEWORK)
+        or _TENSORFLOW in frame.f_code.co_filename
         or frame.f_code.co_name == "__torch_function__"
     ):
         frame = frame.f_back

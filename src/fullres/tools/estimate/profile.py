@@ -23,7 +23,7 @@ class Line:
     where: str
     code: str
     inside: str | None
-    """It names a library's line or "the backward pass", if that is what made the tensors."""
+    """It names a library's line, a TensorFlow layer or "the backward pass", if that made them."""
     held_bytes: int
     tensors: int
 

@@ -48,8 +48,7 @@ class Measurement:
         """Traces a step with fake tensors, and calls `give_up` if it needs their values."""
 
         def needs_values(location: SourceLocation) -> NoReturn:
-            place = short_location(location.file, location.line)
-            give_up(f"The shape of what `{location.op}` returns at {place} depends on the data")
+            give_up(depends_on_data(location))
 
         if Session.current is not None:
             raise UsageError("An estimate cannot be made inside a budget. Call it before.")
@@ -65,7 +64,7 @@ class Measurement:
     @contextmanager
     def for_real(self, why: str) -> Iterator[None]:
         """Traces a step with real values. Enter it inside `real_budget`."""
-        self._notes.append(f"{why}, so these figures come from one real step under a budget.")
+        self._notes.append(real_step_note(why))
         with ExitStack() as exits:
             if not torch.cuda.is_available():
                 exits.enter_context(FakeCuda(self._trace, self._wants_card).active())
@@ -94,6 +93,15 @@ class Measurement:
         if self._wants_card and not any(life.on_gpu for life in trace.lives):
             notes.append("The step put nothing on a GPU, so all its tensors were counted.")
         return profile_of(trace, "shapes" if self._fake_run else "real step", notes)
+
+
+def depends_on_data(location: SourceLocation) -> str:
+    place = short_location(location.file, location.line)
+    return f"The shape of what `{location.op}` returns at {place} depends on the data"
+
+
+def real_step_note(why: str) -> str:
+    return f"{why}, so these figures come from one real step under a budget."
 
 
 def real_budget(options: dict[str, Any]) -> Run:

@@ -8,6 +8,7 @@ from ...errors import UsageError
 from ...launch import options
 from ...launch.torch_install import require_torch
 from ...sizes import parse_size
+from .. import estimate
 from ..dry_run import parent
 from ..output import print_result
 
@@ -66,9 +67,23 @@ def main(args: argparse.Namespace) -> int:
                 raise FailedInFloat64(facts["said"]) from None
             raise
         observed: Observed = torch.load(file, weights_only=True)
+        if way == "plainly" and dry_runs.framework == "tensorflow" and size is None:
+            observed["largest_bytes"], observed["total_bytes"] = _sizes(dry_runs)
         return observed
 
     with dry_runs.scratch() as folder:
         result = verification(run, size)
     print_result(result, args.json)
     return _STATUS[result.verdict]
+
+
+def _sizes(dry_runs: parent.DryRuns) -> tuple[int, int]:
+    """Returns the bytes of the largest result and of all, which TensorFlow's own run hides."""
+    try:
+        entry = f"{estimate.__name__}.child:from_shapes"
+        found = dry_runs.run("following the first step by its shapes", entry, wants_card=False)
+    except (
+        parent.ProgramFailed
+    ) as failure:  # It may need real values, but has seen the first layers.
+        found = failure.facts
+    return found.get("largest", 0), found.get("touched", 0) // 2

@@ -60,7 +60,7 @@ def judge(
     elif beyond and max(beyond) <= drift and same_stream:
         verdict = "inconclusive"
         notes.append(
-            "At this size, plain PyTorch's own long sums can be off by as much as the differences. "
+            "At this size, the plain run's own long sums can be off by as much as the differences. "
             "Verify with a smaller input."
         )
     elif not ops_tiled:

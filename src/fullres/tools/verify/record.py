@@ -78,7 +78,7 @@ class StepRecorder:
                     and isinstance(tensor, nn.Parameter)
                     and values.is_floating_point()
                 ):
-                    values = _perturb(values)
+                    values = perturb(values)
                 tensor.data = values
 
     def observed(self) -> Observed:
@@ -144,7 +144,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().as_subclass(Tensor).to_dense().to("cpu", copy=True)
 
 
-def _perturb(values: Tensor) -> Tensor:
+def perturb(values: Tensor) -> Tensor:
     """Moves each element up or down by one rounding error, without drawing random numbers."""
     up = torch.arange(values.numel(), device=values.device).view(values.shape) * 40503 % 65537
     step = values * torch.finfo(values.dtype).eps

@@ -10,8 +10,8 @@ from ..output import labelled
 Verdict = Literal["same", "different", "inconclusive"]
 _LISTED = 8
 _HEADLINES = {
-    "same": "Same: with fullres the step agrees with plain PyTorch, up to rounding.",
-    "different": "Different: with fullres the step does not agree with plain PyTorch.",
+    "same": "Same: with fullres the step agrees with the plain one, up to rounding.",
+    "different": "Different: with fullres the step does not agree with the plain one.",
     "inconclusive": "Inconclusive: this step cannot show whether fullres changes the result.",
 }
 

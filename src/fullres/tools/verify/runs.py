@@ -44,6 +44,8 @@ def verification(run: Runner, tile: int | None) -> Verification:
         plain = run(float64)
     if not plain["tensors"]["gradients"]:
         raise UsageError("The step made no gradients, so there is nothing to compare.")
+    if float64 and any(g.itemsize < 8 for g in plain["tensors"]["gradients"].values()):
+        notes.append("The step chooses its own types. There, rounding can hide a small error.")
     again = run(float64, "plainly again")
     tile = tile or _tile_for(plain)
     tiled = run(float64, "in tiles", tile)
