@@ -100,6 +100,11 @@ class ProcessProbe:
         imported = max(0, len(sys.modules) - self._modules)
         return self._floor + max(0, min(resident - self._last, imported * _MODULE))
 
+    def exempt(self, nbytes: int) -> None:
+        """Count this much of the memory in use as a library's from now on."""
+        self._floor += nbytes
+        self._peak = max(0, self._peak - nbytes)
+
     def trim(self) -> None:
         for empty_cache in before_trim:
             empty_cache()

@@ -7,7 +7,7 @@ from typing import Any
 from ..dispatch import torch_private
 from ..dispatch.front_end import as_backward_pass
 from ..dispatch.session import Session
-from . import op_types, tf_private
+from . import host_memory, op_types, tf_private
 from .attributes import with_defaults
 from .interpreter import joined, run_special, shapes_of
 from .kernel import Kernel
@@ -96,7 +96,7 @@ class EagerOps:
             self._unseen = 0
             with self.session.working("an eager op"):
                 if engine.pool.probe.used() + nbytes > limit // 2:
-                    engine.pool.measure()
+                    host_memory.trim(engine)
                     self._is_short = engine.pool.held + nbytes > limit // 2
         return self._is_short
 

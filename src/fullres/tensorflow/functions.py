@@ -13,6 +13,7 @@ from .graph import read_function
 from .interpreter import Call, Interpreter
 from .op_types import Role
 from .placement import Placement
+from .read_ahead import Gate
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
 from .tf_private import FunctionDef
@@ -47,9 +48,11 @@ class Function:
         if is_virtual or not route.has_fitted(shapes):
             arguments = list(map(value_of, inputs))
             given = {each: list(map(Value.of_eager, batch)) for each, batch in fetched.items()}
-            if is_virtual or not route.fits(shapes, arguments, given):
-                del fetched, tensors
-                return self._interpret(arguments, given)
+            with Gate.of(self.session).closed():
+                fits = not is_virtual and route.fits(shapes, arguments, given)
+                if not fits:
+                    del fetched, tensors
+                    return self._interpret(arguments, given)
         if not fetched:
             return plainly(self.name, list(inputs))
         return plainly(self._remainder.name, [*inputs, *tensors[len(self._tensors) :]])

@@ -13,6 +13,7 @@ from ..dispatch.session import Session
 from . import gpu, tf_private
 from .eager import EagerOps
 from .functions import Function
+from .read_ahead import Gate, forgetting_first_batches
 from .sessions import SCOPE, SessionCall
 from .virtual_tensor import VirtualTensor, real
 
@@ -32,6 +33,7 @@ def hooking(session: Session) -> Iterator[None]:
             (tf_private.GRAPH_EXPORT, _export_graph),
         ):
             stack.enter_context(wrapped(owner, name, around))
+        stack.enter_context(forgetting_first_batches())
         stack.enter_context(gpu.standing_in(session))
         for (owner, name), around in (
             (tf_private.EXECUTE, hooks.execute),
@@ -104,11 +106,15 @@ class Hooks:
             return original(*arguments, **options)
         return self.eager.gradients(lambda: original(*arguments, **options))
 
-    def python_callback(self, original: Any, *arguments: Any) -> Any:
+    def python_callback(self, original: Any, registry: Any, token: Any, *arguments: Any) -> Any:
         """Leave Python that a kernel calls, such as a data set's generator, to TensorFlow."""
         before, self._callback.is_running = self._callback.is_running, True
+        gate = Gate.of(self.session)
         try:
-            return original(*arguments)
+            gate.before_call(token)
+            results = original(registry, token, *arguments)
+            gate.after_call(token, results)
+            return results
         finally:
             self._callback.is_running = before
 

@@ -6,7 +6,7 @@ the small ops that lead up to them come last, after everything that could run ou
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from heapq import heappop, heappush
 from math import prod
 from operator import is_
@@ -18,13 +18,14 @@ import torch
 from ..dispatch import torch_private
 from ..dispatch.front_end import as_backward_pass
 from ..dispatch.session import Session
-from . import dilation, op_types
+from . import dilation, host_memory, op_types
 from .containers import Containers, OptionalValue, TensorList
 from .dilation import Scattered
 from .graph import READ, constant_of
 from .kernel import Kernel
 from .op_types import Role
 from .placement import Placement
+from .read_ahead import Gate
 from .schedule import Instruction, Schedule
 from .tf_private import tf
 from .values import DEAD, Handle, Value
@@ -68,6 +69,8 @@ class Interpreter:
         while given:
             instruction, results = given.popitem()
             self.given[instruction] = self.placement.arrived(results)
+        with self.placement.session.working("an input") as engine:
+            host_memory.trim(engine)
 
     def run(self, schedule: Schedule, arguments: list[Any]) -> list[Any]:
         """Return a graph's results. The list of arguments is emptied, so that they can be freed."""
@@ -134,7 +137,7 @@ class _Execution:
         self.late: list[int] = []
         self.needing_values: list[Instruction] = []
         self.needing_state: list[Instruction] = []
-        self.is_ending = False  # whether the late ops have begun
+        self.batch_bytes = 0  # of the inputs of those
         for place, value in zip(schedule.arguments, arguments):
             self.values[place] = value if self.uses[place] else None
         arguments.clear()
@@ -148,7 +151,6 @@ class _Execution:
 
     def _advance(self, in_backward: bool) -> bool:
         """Run all ops but the late ones. Stop and return True where the backward pass begins."""
-        self.is_ending = False
         while True:
             first = self.instructions[self.ready[0]] if self.ready and self.ready[0] >= 0 else None
             turns = first is not None and first.is_backward and not in_backward
@@ -166,15 +168,18 @@ class _Execution:
 
     def _end(self) -> None:
         """Run late ops, until one of them leads to more work for the engine."""
-        self._evaluate([self.instructions[number] for number in self.late])
-        self.is_ending = True
+        late = self._evaluate([self.instructions[number] for number in self.late])
+        self.placement.bring_to_host(late)
+        del late
         while not self.needing_values:
-            if self.ready:
+            if self.batch_bytes > self.placement.batch_bytes:
+                self._run_batch()
+            elif self.ready:
                 instruction = self.instructions[abs(self.ready[0])]
                 if instruction.has_layers or not (instruction.is_tail or self.ready[0] < 0):
                     return
                 heappop(self.ready)
-                self._step(instruction)
+                self._step(instruction, may_wait=False)  # Its inputs are freed the sooner.
             elif self.late:
                 self._step(self.instructions[heappop(self.late)], may_wait=False)
             elif self.needing_state:
@@ -182,10 +187,12 @@ class _Execution:
             else:
                 return
 
-    def _evaluate(self, instructions: Sequence[Instruction]) -> None:
+    def _evaluate(self, instructions: Sequence[Instruction]) -> list[Value]:
+        """Compute the small inputs of these ops together, and return them."""
         inputs = [self.values[place] for each in instructions for place in each.inputs]
-        values = [value for value in inputs if isinstance(value, Value)]
-        self.placement.evaluate([v for v in values if not self.placement.is_activation(v)])
+        small = [v for v in inputs if isinstance(v, Value) and not self.placement.is_activation(v)]
+        self.placement.evaluate(small)
+        return small
 
     def _step(self, instruction: Instruction, may_wait: bool = True) -> None:
         op, values = instruction.op, self.values
@@ -271,12 +278,14 @@ class _Execution:
         if self.resources.batches:
             for place, value in zip(instruction.inputs, inputs):
                 self.values[place] = value
+                self.batch_bytes += getattr(value, "nbytes", 0)
             self.needing_state.append(instruction)
             return None
         return self._call_resources([(instruction, inputs)])[0]
 
     def _run_batch(self) -> None:
         batch, self.needing_state = sorted(self.needing_state, key=lambda each: each.number), []
+        self.batch_bytes = 0
         calls = [(each, [self.values[place] for place in each.inputs]) for each in batch]
         for instruction, results in zip(batch, self._call_resources(calls)):
             self._complete(instruction, results)
@@ -290,10 +299,14 @@ class _Execution:
                 if value.in_engine:
                     value.array()  # This can still fail, and then nothing has been written.
             self.interpreter.hold_signals()
-        results = self.resources.run(calls)
+        may_wait = any(op_types.may_block(instruction.op.type) for instruction, _ in calls)
+        with Gate.of(placement.session).opened() if may_wait else nullcontext():
+            results = self.resources.run(calls)
         for (instruction, _), each in zip(calls, results):
             if instruction.op.type in (READ, "ReadVariableOp"):
                 placement.weights.add(each[0].shape)
+                if placement.engine.backend.is_host and each[0].nbytes >= placement.large:
+                    placement.tensor_of(each[0])  # A session's copy can spill from now on.
             else:
                 placement.arrived([value for value in each if isinstance(value, Value)])
         return results

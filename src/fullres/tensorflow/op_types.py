@@ -59,6 +59,7 @@ is_write = _matching(
     r"|^Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)$"
 )
 is_input = _matching(r"^QueueDequeue|^IteratorGetNext(Sync)?$")  # It delivers the next batch.
+may_block = _matching(r"^Queue(De|En)queue|^IteratorGetNext|PyFunc|Unstage|Barrier")
 is_random = _matching(r"Random|^Multinomial|TruncatedNormal|CandidateSampler|^SampleDistorted")
 # The result of these can be much larger than any input, for another reason than broadcasting.
 may_grow = _matching(

@@ -1,7 +1,7 @@
 """Runs one op where it belongs: in the engine if it is large, and else in TensorFlow."""
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Placement:
     def __init__(self, session: Session, engine: Engine) -> None:
         self.session, self.engine, self.large = session, engine, large_size(engine)
         self.weights: set[tuple[int, ...]] = set()  # the shapes of the variables that were read
+        # A session's writes share one call until their inputs are this large.
+        self.batch_bytes = engine.pool.limit // (16 if engine.backend.is_host else 1)
 
     def is_activation(self, value: Value) -> bool:
         """Return whether a value is large, and is neither a weight nor a weight's gradient."""
@@ -121,6 +123,13 @@ class Placement:
             name, location = (kernel.type, kernel.location) if kernel else ("the results", None)
             with standing_at(location), self.session.working(name) as engine:
                 engine.evaluate(lazy)
+
+    def bring_to_host(self, values: Sequence[Value]) -> None:
+        """Move values out of the engine as far as there is room, so that reading cannot fail."""
+        room = self.engine.pool.limit // 3 if self.engine.backend.is_host else inf
+        for value in values:
+            if value.in_engine and (room := room - value.nbytes) >= 0:
+                value.leave_engine()
 
     def tensor_of(self, value: Value, blank: bool = False) -> Tensor:
         """Return a value on the engine's device. If `blank`, only its shape and type matter."""

@@ -22,6 +22,7 @@ _LONGEST_CONSTANT = 1024  # bytes. A larger one is no shape, so its values do no
 class PlainPeak(NamedTuple):
     nbytes: int
     largest: int  # of the activations that a translated op reads or makes
+    variables: int  # These bytes are not part of the peak.
 
 
 def plain_peak(
@@ -43,7 +44,7 @@ def plain_peak(
         name: t.dtype.size if t.dtype.as_datatype_enum in TORCH_TYPES else 0
         for name, t in tensors.items()
     }
-    return _peak(copy.entries, kept, shapes, sizes)
+    return _peak(copy.entries, kept, shapes, sizes, copy.variable_bytes())
 
 
 class _Entry(NamedTuple):
@@ -81,6 +82,15 @@ class _Copy:
                 inputs = [names[place] for place in instruction.inputs]
                 names.update(zip(instruction.outputs, self._op(instruction, inputs, in_loop)))
         return [names[place] for place in schedule.results]
+
+    def variable_bytes(self) -> int:
+        attrs = [node.attr for node in self.graph_def.node if node.op in op_types.VARIABLES]
+        return sum(
+            _known(tf.TensorShape(each["shape"].shape).as_list())
+            * TORCH_TYPES[each["dtype"].type].itemsize
+            for each in attrs
+            if each["dtype"].type in TORCH_TYPES and not each["shape"].shape.unknown_rank
+        )
 
     def _op(self, instruction: Instruction, inputs: list[str], in_loop: bool) -> list[str]:
         op, bodies = instruction.op, instruction.bodies
@@ -122,7 +132,11 @@ class _Copy:
 
 
 def _peak(
-    entries: list[_Entry], kept: list[str], shapes: dict[str, Any], item_sizes: dict[str, int]
+    entries: list[_Entry],
+    kept: list[str],
+    shapes: dict[str, Any],
+    item_sizes: dict[str, int],
+    variables: int,
 ) -> PlainPeak:
     sizes = {name: item_sizes[name] * _known(shape) for name, shape in shapes.items()}
     last = {name: i for i, entry in enumerate(entries) for name in (*entry.outputs, *entry.inputs)}
@@ -161,7 +175,7 @@ def _peak(
             is_gradient = name in outputs and tuple(shapes[name] or ()) in weights
             if last[name] == i and not is_gradient:
                 used -= live.pop(name, 0)
-    return PlainPeak(peak + working, largest)
+    return PlainPeak(peak + working, largest, variables)
 
 
 def _known(shape: Sequence[int | None] | None) -> int:

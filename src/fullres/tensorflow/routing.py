@@ -6,14 +6,15 @@ from typing import Any
 
 from ..dispatch.dispatcher import Engine
 from ..dispatch.session import Session
-from ..sizes import MIB
-from . import gpu, op_types
+from ..sizes import KIB, MIB
+from . import gpu, host_memory, op_types
 from .containers import elements
 from .placement import large_size
 from .plain_peak import PlainPeak, plain_peak
 from .schedule import Instruction, Schedule
 from .values import Value
 
+_SESSION_OP = 16 * KIB  # This is an op's share of a graph, its copies and its executors.
 _MARGIN = 1.25  # TensorFlow runs ops side by side and in an order of its own.
 
 
@@ -92,13 +93,22 @@ class GraphRoute:
         if peak is None:
             return False
         self._reference = sizes, peak
+        with self.session.working("a graph"):
+            host_memory.exempt(self.session, engine, self._model_bytes(peak))
         if peak.largest < large_size(engine):
             return True
         return not engine.forced and self._has_room(engine, peak.nbytes)
+
+    def _model_bytes(self, peak: PlainPeak) -> int:
+        """Return about what TensorFlow holds for the graph and its variables."""
+        ops = [each.op for each in self.schedule.instructions]
+        if any(op.in_session for op in ops):  # It keeps the initial values too, as constants.
+            return 2 * peak.variables + _SESSION_OP * len(ops)
+        return peak.variables
 
     def _has_room(self, engine: Engine, nbytes: float) -> bool:
         if not engine.backend.is_host:
             return True
         with self.session.working("a graph"):
-            engine.pool.measure()
+            host_memory.trim(engine)
             return _MARGIN * nbytes <= engine.pool.limit - engine.pool.held

@@ -16,6 +16,7 @@ from .graph import READ, read_session
 from .interpreter import Call, Interpreter, plain_value
 from .op_types import Role
 from .placement import Placement
+from .read_ahead import Gate
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
 from .tf_private import tf
@@ -63,11 +64,21 @@ class SessionCall:
             each: [Value.of_array(next(rest), dtype) for dtype in each.op.types]
             for each in self._inputs
         }
-        if route.fits(shapes, arguments, given) or self._has_obstacle:
-            return plainly(dict(zip(names, batch)))
-        del batch, rest
-        placement = Placement(self.session, engine_of(self.session))
-        resources = _SessionResources(tf_session, small, options)
+        with Gate.of(self.session).closed():
+            if not route.fits(shapes, arguments, given) and not self._has_obstacle:
+                del batch, rest
+                return self._interpret(
+                    _SessionResources(tf_session, small, options), arguments, given
+                )
+        return plainly(dict(zip(names, batch)))
+
+    def _interpret(
+        self,
+        resources: "_SessionResources",
+        arguments: list[Any],
+        given: dict[Instruction, list[Value]],
+    ) -> list[Any]:
+        placement, schedule = Placement(self.session, engine_of(self.session)), self.route.schedule
         interpreter = Interpreter(placement, resources)
         with interpreter.running(schedule):
             interpreter.give(given)

@@ -208,6 +208,19 @@ def extend_graph(graph: Any, definition: Any, inputs: dict[str, Any], scope: str
             graph._finalized = finalized
 
 
+# Keras 2
+
+DATA_ADAPTERS = [
+    f"{package}.engine.data_adapter" for package in ("keras", "keras.src", "tf_keras.src")
+]
+
+
+def first_batch_reader(module: Any) -> tuple[Any, str] | None:
+    """Return the method that takes a generator's first batch, and puts it back."""
+    adapter = getattr(module, "GeneratorDataAdapter", None)
+    return (adapter, "_peek_and_restore") if hasattr(adapter, "_peek_and_restore") else None
+
+
 # Devices
 
 

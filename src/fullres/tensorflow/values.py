@@ -89,6 +89,10 @@ class Value:
         assert self.tensor is not None
         self._array = self._eager = None
 
+    def leave_engine(self) -> None:
+        self.array()
+        self.tensor = None
+
     def copy_to_host(self) -> NDArray[Any]:
         """Return the values in an array that belongs to the caller."""
         if not self.in_engine:
