@@ -53,6 +53,11 @@ def for_translation(op_type: str, attrs: Attributes) -> dict[str, Any]:
     return {name: convert(value, kinds[name]) for name, value in attrs.items()}
 
 
+def is_handle(dtype: int) -> bool:
+    """Return whether tensors of this type stand for a variable, a queue or the like."""
+    return dtype == RESOURCE or dtype > REFERENCE
+
+
 def types_of(arguments: Iterable[Any], attrs: Attributes) -> list[list[int]]:
     """Return the types of the tensors in each of an op's inputs or outputs."""
     types = []

@@ -14,6 +14,7 @@ from .kernel import Kernel
 from .op_types import Role
 from .ops import TRANSLATIONS
 from .placement import Placement
+from .random_ops import DRAWS, Streams
 from .routing import engine_of, smallest_concern
 from .tf_private import EagerTensor, tf
 from .values import Value
@@ -27,6 +28,7 @@ class EagerOps:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._is_short = False  # From then on it stays so, or each step would fill the memory anew.
+        self._streams = Streams()
         self._has_layers = False  # Before the first, ops only make weights.
         self._unseen = 0  # These are the bytes that ops have read since memory was last measured.
 
@@ -45,7 +47,7 @@ class EagerOps:
             elif hasattr(argument, "__array_interface__"):
                 count = max(count, argument.size)
         if op_type not in TRANSLATIONS:
-            return False
+            return op_type in DRAWS and (self._is_short or bool(VirtualTensor.alive))
         if _may_be_large(op_type):
             return self._is_pressed(_GROWTH * _WIDEST_ITEM * count, op_types.is_layer(op_type))
         nbytes = _WIDEST_ITEM * count
@@ -61,6 +63,13 @@ class EagerOps:
             results: list[Any] | None = values
             if role is Role.SHAPE:
                 results = shapes_of(op_type, values, kernel.attrs.get("out_type", tf.int32))
+            elif op_type in DRAWS:
+                results = self._streams.draw(
+                    placement,
+                    kernel,
+                    values,
+                    lambda shape: placement.in_tensorflow(kernel, [shape])[0],
+                ) or placement.in_tensorflow(kernel, values)
             elif role is not Role.FORWARD:
                 results = run_special(placement, kernel, values) or placement.run(kernel, values)
             assert results is not None

@@ -1,5 +1,6 @@
 """Runs the calls of `tf.function` and of Keras, whose variables live in eager execution."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
@@ -8,11 +9,13 @@ from weakref import finalize
 
 from ..dispatch.session import Session
 from . import op_types, tf_private
-from .attributes import RESOURCE
+from .attributes import RESOURCE, VARIANT
 from .graph import read_function
 from .interpreter import Call, Interpreter
 from .op_types import Role
 from .placement import Placement
+from .plain_peak import plain_peak
+from .random_ops import Streams, flat_shape, is_seeded
 from .read_ahead import Gate
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
@@ -20,6 +23,8 @@ from .tf_private import FunctionDef
 from .values import Value
 from .virtual_tensor import VirtualTensor, hand_over, value_of
 
+_MOST_SHAPES = 256
+_LONGEST_DRAW = 1 << 20  # numbers
 _numbers = count()
 
 
@@ -29,7 +34,9 @@ class Function:
     def __init__(self, session: Session, name: str) -> None:
         self.session, self.name = session, name
         self.route = GraphRoute(session, Schedule(read_function(name)))
-        schedule = self.route.schedule
+        schedule, self._resources = self.route.schedule, _EagerResources()
+        self._seeded = [i for i in schedule.instructions if i.kernel and is_seeded(i.kernel)]
+        self._plain_calls = Counter[tuple[Any, ...]]()  # by their shapes, if any op is seeded
         self._tensors = [
             i
             for i, instruction in enumerate(schedule.instructions[: len(schedule.arguments)])
@@ -40,7 +47,9 @@ class Function:
         """Return the results. `plainly` makes TensorFlow call a function, by its name."""
         route, tensors = self.route, [inputs[i] for i in self._tensors]
         is_virtual = any(type(tensor) is VirtualTensor for tensor in tensors)
+        is_virtual = is_virtual or (route.is_interpreted and bool(self._seeded))
         if not is_virtual and not route.may_be_large(lambda: [value_of(t).nbytes for t in tensors]):
+            self._note_plain_call(tuple(map(tf_private.shape_of, tensors)))
             return plainly(self.name, list(inputs))
         fetched = self._fetch_inputs(inputs)
         tensors += [tensor for batch in fetched.values() for tensor in batch]
@@ -53,6 +62,7 @@ class Function:
                 if not fits:
                     del fetched, tensors
                     return self._interpret(arguments, given)
+        self._note_plain_call(shapes)
         if not fetched:
             return plainly(self.name, list(inputs))
         return plainly(self._remainder.name, [*inputs, *tensors[len(self._tensors) :]])
@@ -105,10 +115,36 @@ class Function:
             fetched[each] = tf_private.execute(each.op.type, [iterator], attrs, outputs)
         return fetched
 
+    def _note_plain_call(self, shapes: tuple[Any, ...]) -> None:
+        if self._seeded and (shapes in self._plain_calls or len(self._plain_calls) < _MOST_SHAPES):
+            self._plain_calls[shapes] += 1
+
+    def _catch_up(self, arguments: list[Any], given: dict[Instruction, list[Value]]) -> None:
+        """Draw as many numbers as the calls did that TensorFlow has run, so that streams go on."""
+        while self._plain_calls:
+            shapes, calls = self._plain_calls.popitem()
+            earlier, rest = list(arguments), iter(shapes)
+            for i in self._tensors:
+                earlier[i] = Value(next(rest), getattr(arguments[i], "dtype", VARIANT))
+            batches = {
+                each: [Value(shape, value.dtype) for value, shape in zip(values, rest)]
+                for each, values in given.items()
+            }
+            peak = plain_peak(self.route.schedule, earlier, batches)
+            for each in self._seeded:
+                assert each.kernel is not None
+                total = calls * peak.draws.get(each, 0) if peak else 0
+                self._resources.streams.note(each.kernel, total)
+                for start in range(0, total, _LONGEST_DRAW):
+                    shape = flat_shape(min(_LONGEST_DRAW, total - start), each.op.attrs["T"])
+                    self._resources.run([(each, [shape])])
+
     def _interpret(self, arguments: list[Any], given: dict[Instruction, list[Value]]) -> list[Any]:
         placement = Placement(self.session, engine_of(self.session))
-        interpreter = Interpreter(placement, _EagerResources())
+        interpreter = Interpreter(placement, self._resources)
+        self.route.is_interpreted = self.route.is_interpreted or bool(self._seeded)
         with interpreter.running(self.route.schedule):
+            self._catch_up(arguments, given)
             interpreter.give(given)
             return hand_over(placement, interpreter.run(self.route.schedule, arguments))
 
@@ -117,6 +153,9 @@ class _EagerResources:
     """Implements `interpreter.Resources`."""
 
     batches = False
+
+    def __init__(self) -> None:
+        self.streams = Streams()
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
         return instruction.op.is_compiled and op_types.is_random(instruction.op.type)

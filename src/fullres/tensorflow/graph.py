@@ -11,6 +11,7 @@ from .attributes import REFERENCE, Attributes, attributes_of, types_of
 from .op_types import Role
 from .tf_private import tf
 
+READ = "ReadReference"  # the type of an op that reads a variable of TensorFlow 1
 Stack = Sequence[tuple[str, int]]  # files and lines, the outermost first
 
 
@@ -100,10 +101,7 @@ class _Reader:
             name: argument(name, graph.get_tensor_by_name(name).dtype.base_dtype.as_datatype_enum)
             for name in feeds
         }
-        wanted = [graph.get_tensor_by_name(name).op for name in fetches if name not in fed]
-        wanted += map(graph.get_operation_by_name, targets)
-        needed = _needed(wanted, fed)
-        sources = [op for op in graph.get_operations() if op in needed]
+        sources = needed_ops(graph, feeds, fetches, targets)
         made = {op.name: self._op(op.node_def, "", False) for op in sources}
 
         def output(name: str) -> Output:
@@ -164,10 +162,10 @@ class _Reader:
         """Return the position of the first tensor in one of an op's named outputs."""
         if len(op.types) == 1:
             return 0
-        if op.type != op.node_def.op:
-            outputs = self.library.definition(op.node_def.op).signature.output_arg
+        if tf_private.is_op(op.node_def.op):
+            outputs = tf_private.op_def(op.node_def.op).output_arg
         else:
-            outputs = tf_private.op_def(op.type).output_arg
+            outputs = self.library.definition(op.node_def.op).signature.output_arg
         starts = accumulate(map(len, types_of(outputs, op.attrs)), initial=0)
         return dict(zip([each.name for each in outputs], starts))[group]
 
@@ -196,7 +194,7 @@ class _Reader:
         self.returned[call], effects = self._body(
             call.attrs["f"], f"{call.name}/", call.inputs, controls, call.is_compiled
         )
-        call.type, call.role, call.types, call.inputs = "NoOp", Role.FORWARD, [], []
+        call.type, call.role, call.inputs = "NoOp", Role.FORWARD, []
         call.controls = [*controls, *effects]
         self.ops.append(call)
         self.effects += effects
@@ -231,16 +229,20 @@ def ancestors(ops: Iterable[GraphOp]) -> set[GraphOp]:
     return found
 
 
-def _needed(wanted: list[Any], fed: dict[str, GraphOp]) -> set[Any]:
-    """Return the ops of a session's graph that these need. A fed placeholder never runs."""
-    found = set()
+def needed_ops(
+    graph: Any, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+) -> list[Any]:
+    """Return the ops that a session's call runs, in their order. A fed placeholder never runs."""
+    fed, found = set(feeds), set()
+    wanted = [graph.get_tensor_by_name(name).op for name in fetches if name not in fed]
+    wanted += map(graph.get_operation_by_name, targets)
     while wanted:
         op = wanted.pop()
         if op not in found and not (op.type == "Placeholder" and f"{op.name}:0" in fed):
             found.add(op)
             wanted += [tensor.op for tensor in op.inputs if tensor.name not in fed]
             wanted += op.control_inputs
-    return found
+    return [op for op in graph.get_operations() if op in found]
 
 
 def _reads_for(op: GraphOp) -> list[GraphOp]:
@@ -251,10 +253,9 @@ def _reads_for(op: GraphOp) -> list[GraphOp]:
     reads, taken = [], None
     for i, output in enumerate(op.inputs):
         # A variable's snapshot shares its memory, so an op that waits for a write sees that write.
-        if written and output.op.type == "Identity" and output.op.inputs[0] in written:
-            output = output.op.inputs[0]
-        if output.op.type == READ and output.op.inputs[0] in written:
-            output = output.op.inputs[0]
+        read = output.op.inputs[0].op if output.op.type == "Identity" else output.op
+        if read.type == READ and read.inputs[0] in written:
+            output = read.inputs[0]
         dtype = output.op.types[output.position]
         if dtype < REFERENCE:
             continue
@@ -264,9 +265,6 @@ def _reads_for(op: GraphOp) -> list[GraphOp]:
             read.inputs, read.controls, op.inputs[i] = [output], list(op.controls), Output(read, 0)
             reads.append(read)
     return reads
-
-
-READ = "ReadReference"
 
 
 def _direct_controls(op: GraphOp) -> list[GraphOp]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -14,34 +15,29 @@ from . import gpu, tf_private
 from .eager import EagerOps
 from .functions import Function
 from .read_ahead import Gate, forgetting_first_batches
-from .sessions import SCOPE, SessionCall
+from .session_copy import SCOPE
+from .sessions import SessionCall
 from .virtual_tensor import VirtualTensor, real
 
 
 @contextmanager
 def hooking(session: Session) -> Iterator[None]:
     """Route TensorFlow's work through the session for the length of the block."""
-    Hooks.lingering.close()
-    hooks = Hooks(session)
+    hooks, lingering = Hooks(session), Hooks.lingering
+    lingering.close()
     with ExitStack() as stack:
-        for (owner, name), around in (
-            (tf_private.REMOVE_FUNCTION, hooks.remove_function),
-            (tf_private.TAPE_GRADIENT, hooks.tape_gradient),
-            (tf_private.PYTHON_CALLBACK, hooks.python_callback),
-            (tf_private.SESSION_RUN, hooks.session_run),
-            (tf_private.SESSION_CALLABLE, hooks.session_callable),
-            (tf_private.GRAPH_EXPORT, _export_graph),
-        ):
-            stack.enter_context(wrapped(owner, name, around))
+        stack.enter_context(wrapped(*tf_private.REMOVE_FUNCTION, hooks.remove_function))
+        stack.enter_context(wrapped(*tf_private.TAPE_GRADIENT, hooks.tape_gradient))
+        stack.enter_context(wrapped(*tf_private.PYTHON_CALLBACK, hooks.python_callback))
+        stack.enter_context(wrapped(*tf_private.SESSION_RUN, hooks.session_run))
+        stack.enter_context(wrapped(*tf_private.SESSION_CALLABLE, hooks.session_callable))
+        stack.enter_context(wrapped(*tf_private.GRAPH_EXPORT, _export_graph))
         stack.enter_context(forgetting_first_batches())
         stack.enter_context(gpu.standing_in(session))
-        for (owner, name), around in (
-            (tf_private.EXECUTE, hooks.execute),
-            (tf_private.EXECUTE_FAST, hooks.execute_fast),
-            (tf_private.EXECUTE_CANCELABLE, _with_real_inputs),
-            (tf_private.TO_DLPACK, _with_real_inputs),
-        ):
-            Hooks.lingering.enter_context(wrapped(owner, name, around))
+        lingering.enter_context(wrapped(*tf_private.EXECUTE, hooks.execute))
+        lingering.enter_context(wrapped(*tf_private.EXECUTE_FAST, hooks.execute_fast))
+        lingering.enter_context(wrapped(*tf_private.EXECUTE_CANCELABLE, _with_real_inputs))
+        lingering.enter_context(wrapped(*tf_private.TO_DLPACK, _with_real_inputs))
         try:
             yield
         finally:
@@ -122,18 +118,14 @@ class Hooks:
         self, original: Any, tf_session: Any, options: Any, feeds: dict[Any, Any],
         fetches: list[Any], targets: list[Any], metadata: Any,
     ) -> Any:  # fmt: skip
+        plainly = partial(original, tf_session, options, feeds, fetches, targets, metadata)
         if self._stands_aside():
-            return original(tf_session, options, feeds, fetches, targets, metadata)
+            return plainly()
         fed = dict(zip(map(tf_private.tensor_name, feeds), feeds.values()))
         names = tuple(map(tf_private.tensor_name, fetches))
         ops = tuple(map(tf_private.operation_name, targets))
-
-        def plainly(more: dict[str, Any]) -> list[Any]:
-            further = tf_private.as_feeds(tf_session.graph, more)
-            return original(tf_session, options, feeds | further, fetches, targets, metadata)
-
         call = self._call_of(tf_session, tuple(fed), names, ops)
-        return call(tf_session, list(fed.values()), options, plainly)
+        return call(tf_session, list(fed.values()), options, metadata, plainly)
 
     def session_callable(self, original: Any, tf_session: Any, options: Any) -> Any:
         """Serve Keras in graph mode, which prepares its calls of the session."""
@@ -146,16 +138,11 @@ class Hooks:
             return prepared
 
         def run(*arrays: Any, **more: Any) -> Any:
-            def plainly(further: dict[str, Any]) -> list[Any]:
-                if not further:
-                    return prepared(*arrays, **more)
-                fed = dict(zip(feeds, arrays)) | further
-                return tf_private.session_run(tf_session, fed, fetches, options.target)
-
+            plainly = partial(prepared, *arrays, **more)
             if self._stands_aside():
-                return plainly({})
+                return plainly()
             call = self._call_of(tf_session, feeds, fetches, tuple(options.target))
-            return call(tf_session, list(map(np.asarray, arrays)), None, plainly)
+            return call(tf_session, list(map(np.asarray, arrays)), None, None, plainly)
 
         return run
 

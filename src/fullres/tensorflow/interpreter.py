@@ -25,6 +25,7 @@ from .graph import READ, constant_of
 from .kernel import Kernel
 from .op_types import Role
 from .placement import Placement
+from .random_ops import DRAWS, Streams
 from .read_ahead import Gate
 from .schedule import Instruction, Schedule
 from .tf_private import tf
@@ -38,6 +39,7 @@ class Resources(Protocol):
     """Runs the ops with state where that state lives: in a session, or in eager execution."""
 
     batches: bool  # whether a call costs so much that ops should share it
+    streams: Streams
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
         """Return whether an op without state has to run there too."""
@@ -240,6 +242,13 @@ class _Execution:
             return self.interpreter.functional(instruction, inputs)
         if kernel and (results := run_special(placement, kernel, inputs)) is not None:
             return results
+        if kernel and op.type in DRAWS and not op.is_compiled:
+
+            def whole(shape: Value) -> Value:
+                return self.resources.run([(instruction, [shape])])[0][0]
+
+            if results := self.resources.streams.draw(placement, kernel, inputs, whole):
+                return results
         if op.role is Role.STATEFUL or self.resources.claims(instruction, inputs):
             return self._with_state(instruction, inputs, may_wait)
         assert kernel is not None

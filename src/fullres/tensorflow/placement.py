@@ -91,7 +91,7 @@ class Placement:
         """Run TensorFlow's own kernel on whole tensors."""
         large = [value for value in inputs if self.is_activation(value)]
         moved = [value for value in large if value.in_engine]
-        if moved:
+        if large:
             self.make_room(kernel, sum(v.nbytes for v in moved) + max(v.nbytes for v in large))
         self.evaluate(inputs, kernel)
         with standing_at(kernel.location if moved else None):

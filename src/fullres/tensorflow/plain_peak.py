@@ -23,6 +23,7 @@ class PlainPeak(NamedTuple):
     nbytes: int
     largest: int  # of the activations that a translated op reads or makes
     variables: int  # These bytes are not part of the peak.
+    draws: dict[Instruction, int]  # how many numbers each random op outside a loop draws
 
 
 def plain_peak(
@@ -175,7 +176,13 @@ def _peak(
             is_gradient = name in outputs and tuple(shapes[name] or ()) in weights
             if last[name] == i and not is_gradient:
                 used -= live.pop(name, 0)
-    return PlainPeak(peak + working, largest, variables)
+    draws = {
+        entry.instruction: _known(shape)
+        for entry in entries
+        if op_types.is_random(entry.instruction.op.type) and not entry.in_loop
+        if (shape := shapes[entry.outputs[0]]) is not None and None not in shape
+    }
+    return PlainPeak(peak + working, largest, variables, draws)
 
 
 def _known(shape: Sequence[int | None] | None) -> int:

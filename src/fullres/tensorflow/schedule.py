@@ -11,7 +11,7 @@ from typing import Any
 
 from . import op_types
 from .frames import fold_frames, in_order
-from .graph import GraphOp, Output, Subgraph, forwarding, predecessors
+from .graph import READ, GraphOp, Output, Subgraph, forwarding, predecessors
 from .kernel import Kernel
 from .op_types import Role
 
@@ -46,6 +46,7 @@ class Schedule:
         self._made: dict[GraphOp, Instruction] = {}
         self._last_write: dict[GraphOp, GraphOp] = {}  # the barrier behind the last that it follows
         self._barrier: GraphOp | None = None
+        self._written: set[Any] = set()  # the variables so far, with None for unknown ones
         self.arguments = [self._add(op).outputs[0] for op in graph.arguments]
         for op in in_order(graph.ops):
             self._add(op)
@@ -56,7 +57,10 @@ class Schedule:
                     self._made[source].is_tail = self._made[source].writes
         self.writes = any(each.writes for each in self.instructions)
         self.has_layers = any(each.has_layers for each in self.instructions)
-        self.has_backward = any(each.is_backward for each in self.instructions)
+        self.has_backward: bool = any(
+            each.is_backward or any(body.has_backward for body in each.bodies)
+            for each in self.instructions
+        )
         del self._made, self._last_write
 
     def _place(self, output: Output) -> int:
@@ -82,9 +86,10 @@ class Schedule:
         if barriers:
             self._last_write[op] = barrier = max(barriers, key=lambda b: self._made[b].number)
             if op.role is Role.STATEFUL or any(body.has_state for body in bodies):
-                after = (barrier,)
+                after = self._waits_of(op, barrier)
         controls = [control for control in op.controls if not self._made[control].writes]
-        instruction.controls = [self._made[control].number for control in controls]
+        if op.type != "ControlTrigger":  # That one runs also after a branch that was not taken.
+            instruction.controls = [self._made[control].number for control in controls]
         for source in {*[source for source, _ in op.inputs], *controls, *after}:
             self._made[source].followers.append(instruction.number)
             instruction.waits += 1
@@ -92,7 +97,14 @@ class Schedule:
             earlier = (op, self._barrier) if self._barrier else (op,)
             self._last_write[op] = self._barrier = forwarding(f"{op.name}/barrier", [])
             self._add(self._barrier, earlier)
+            self._written.add(None if bodies else _variable_of(op))
         return instruction
+
+    def _waits_of(self, op: GraphOp, barrier: GraphOp) -> tuple[GraphOp, ...]:
+        """Return the barrier that an op with state waits for. A read minds its own variable only."""
+        variable = _variable_of(op) if op.type in (READ, "ReadVariableOp") else None
+        is_free = variable is not None and not {variable, None} & self._written
+        return () if is_free else (barrier,)
 
     @property
     def has_state(self) -> bool:
@@ -100,3 +112,13 @@ class Schedule:
             each.op.role is Role.STATEFUL or any(body.has_state for body in each.bodies)
             for each in self.instructions
         )
+
+
+def _variable_of(op: GraphOp) -> Any:
+    """Return what identifies the variable that is an op's first input, or None if it is unclear."""
+    source, position = op.inputs[0]
+    while source.role is Role.FORWARD and source.inputs:
+        source, position = source.inputs[position]
+    if source.type in op_types.VARIABLES:
+        return source.attrs["shared_name"] or source
+    return source if source.role is Role.ARGUMENT else None

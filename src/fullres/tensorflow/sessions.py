@@ -11,26 +11,26 @@ import numpy as np
 from ..diagnostics.warn import WarnOnce
 from ..dispatch.session import Session
 from . import op_types, tf_private
-from .attributes import REFERENCE, RESOURCE, VARIANT
+from .attributes import REFERENCE, RESOURCE, VARIANT, is_handle
 from .graph import READ, read_session
 from .interpreter import Call, Interpreter, plain_value
 from .op_types import Role
 from .placement import Placement
+from .random_ops import Streams, is_seeded
 from .read_ahead import Gate
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
+from .session_copy import FedCopy, empty_like, new_scope
 from .tf_private import tf
 from .values import DEAD, Handle, Value
 
-SCOPE = "fullres_part"  # This begins the name of each op that is added to a program's graph.
 # What these make lasts for one call of the session, or cannot be fed to the next.
 _BOUND_TO_ONE_CALL = re.compile(
     r"TemporaryVariable$|^MutexLock|Dataset|SessionHandle|AsOptional$|^TensorArray(V2)?$|^Stack$"
 )
 # For each graph, the copies of its ops with state, by the op's name and the handles that it takes.
 _copies: WeakKeyDictionary[Any, dict[tuple[Any, ...], str]] = WeakKeyDictionary()
-
-Plainly = Callable[[dict[str, Any]], list[Any]]  # It runs the call, with these further feeds.
+_streams: WeakKeyDictionary[Any, Streams] = WeakKeyDictionary()  # by TensorFlow's session
 
 
 class SessionCall:
@@ -40,37 +40,52 @@ class SessionCall:
         self, session: Session, graph: Any, feeds: Sequence[str], fetches: Sequence[str],
         targets: Sequence[str],
     ) -> None:  # fmt: skip
-        self.session, self.feeds, self.targets = session, feeds, targets
+        self.session, self.feeds, self.fetches, self.targets = session, feeds, fetches, targets
         self.route = GraphRoute(session, Schedule(read_session(graph, feeds, fetches, targets)))
+        self._known: dict[Instruction, list[Value]] = {}  # batches of one shape, without values
+        self._inputs: list[Instruction] = []  # These ops run first, to show the batch's shapes.
+        self._copy: FedCopy | None = None
+        self._sort_inputs(graph)
 
     def __call__(
-        self, tf_session: Any, arrays: Sequence[Any], options: Any, plainly: Plainly
-    ) -> list[Any]:
+        self, tf_session: Any, arrays: Sequence[Any], options: Any, metadata: Any,
+        plainly: Callable[[], list[Any]],
+    ) -> list[Any]:  # fmt: skip
+        """Return the fetched arrays. `plainly` leaves the whole call to TensorFlow."""
         route, schedule = self.route, self.route.schedule
         if not route.may_be_large(lambda: [np.asarray(array).nbytes for array in arrays]):
-            return plainly({})
+            return plainly()
         small = {name: array for name, array in zip(self.feeds, arrays) if np.ndim(array) == 0}
         names = [f"{each.op.name}:{i}" for each in self._inputs for i in range(len(each.outputs))]
         batch = tf_private.session_run(tf_session, small, names, [], options) if names else []
         shapes = tuple(map(np.shape, (*arrays, *batch)))
-        if route.has_fitted(shapes):
-            return plainly(dict(zip(names, batch)))
-        arguments = [
-            Value.of_array(array, instruction.op.types[0], is_shared=True)
-            for array, instruction in zip(arrays, schedule.instructions)
-        ]
-        rest = iter(batch)
-        given = {
-            each: [Value.of_array(next(rest), dtype) for dtype in each.op.types]
-            for each in self._inputs
-        }
-        with Gate.of(self.session).closed():
-            if not route.fits(shapes, arguments, given) and not self._has_obstacle:
-                del batch, rest
-                return self._interpret(
-                    _SessionResources(tf_session, small, options), arguments, given
-                )
-        return plainly(dict(zip(names, batch)))
+        if not route.has_fitted(shapes):
+            arguments = [
+                Value.of_array(array, instruction.op.types[0], is_shared=True)
+                for array, instruction in zip(arrays, schedule.instructions)
+            ]
+            rest = iter(batch)
+            given = {
+                each: [Value.of_array(next(rest), dtype) for dtype in each.op.types]
+                for each in self._inputs
+            }
+            with Gate.of(self.session).closed():
+                if (
+                    not route.fits(shapes, arguments, self._known | given)
+                    and not self._has_obstacle
+                ):
+                    del batch, rest
+                    resources = _SessionResources(tf_session, small, options)
+                    return self._interpret(resources, arguments, given)
+        if not names:
+            return plainly()
+        copy = self._copy = self._copy or FedCopy(
+            tf_session.graph, [*self.feeds, *names], self.fetches, self.targets
+        )
+        feeds = dict(zip(copy.feeds, (*arrays, *batch)))
+        return tf_private.session_run(
+            tf_session, feeds, copy.fetches, copy.targets, options, metadata
+        )
 
     def _interpret(
         self,
@@ -84,17 +99,22 @@ class SessionCall:
             interpreter.give(given)
             return _fetched(placement, resources, interpreter.run(schedule, arguments))
 
-    @cached_property
-    def _inputs(self) -> list[Instruction]:
-        """Return the ops that fetch a batch, and that stay idle if their results are fed."""
+    def _sort_inputs(self, graph: Any) -> None:
         instructions = self.route.schedule.instructions
         followed = {control for each in instructions for control in each.op.controls}
-        return [
-            each
-            for each in self.route.inputs
-            if each.op.in_session and each.op not in followed and each.op.name not in self.targets
-            if not {RESOURCE, VARIANT} & set(each.op.types)
-        ]
+        for each in [each for each in self.route.inputs if each.op.in_session]:
+            op, outputs = each.op, graph.get_operation_by_name(each.op.name).outputs
+            if all(tensor.shape.is_fully_defined() for tensor in outputs):
+                self._known[each] = [
+                    Value(tuple(t.shape.as_list()), n) for t, n in zip(outputs, op.types)
+                ]
+            elif op in followed or op.name in self.targets or {RESOURCE, VARIANT} & {*op.types}:
+                self.route.is_interpreted = True
+            else:
+                self._inputs.append(each)
+        # A copy of a seeded op would have a stream of its own.
+        if self._inputs and any(each.kernel and is_seeded(each.kernel) for each in instructions):
+            self.route.is_interpreted = True
 
     @cached_property
     def _has_obstacle(self) -> bool:
@@ -136,6 +156,7 @@ class _SessionResources:
     def __init__(self, tf_session: Any, small_feeds: dict[str, Any], options: Any) -> None:
         self.tf_session, self.graph, self.options = tf_session, tf_session.graph, options
         self.small_feeds = small_feeds  # A handle can depend on one, as an iterator's does.
+        self.streams = _streams.setdefault(tf_session, Streams())
         self.copies = _copies.setdefault(self.graph, {})
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
@@ -157,7 +178,7 @@ class _SessionResources:
             name = op.name if is_own else self.copies[_key(instruction, inputs)]
             names: list[Any] = [f"{name}:{i}" for i in range(len(op.types))]
             outputs.append([
-                text if not _is_handle(dtype) else inputs[0] if instruction.writes else Handle(text)
+                text if not is_handle(dtype) else inputs[0] if instruction.writes else Handle(text)
                 for text, dtype in zip(names, op.types)
             ])  # fmt: skip
             if is_own and _makes_handle(instruction):
@@ -183,9 +204,8 @@ class _SessionResources:
         new = {key: call for call in calls if (key := _key(*call)) not in self.copies}
         if not new:
             return
-        definition, handles = tf.compat.v1.GraphDef(), {}
-        definition.versions.CopyFrom(self.graph.graph_def_versions)
-        scope, names = f"{SCOPE}_{self.graph.version}", dict[tuple[Any, ...], str]()
+        definition, handles = empty_like(self.graph), {}
+        scope, names = new_scope(self.graph), dict[tuple[Any, ...], str]()
         for key, (instruction, inputs) in new.items():
             op, name = instruction.op, f"op{len(names)}"
             node, names[key] = definition.node.add(name=name, op=op.type), f"{scope}/{name}"
@@ -226,11 +246,7 @@ def _runs_as_it_is(instruction: Instruction, inputs: list[Any]) -> bool:
 
 def _makes_handle(instruction: Instruction) -> bool:
     types = instruction.op.types
-    return bool(types) and all(map(_is_handle, types)) and not instruction.writes
-
-
-def _is_handle(dtype: int) -> bool:
-    return dtype == RESOURCE or dtype > REFERENCE
+    return bool(types) and all(map(is_handle, types)) and not instruction.writes
 
 
 def _key(instruction: Instruction, inputs: list[Any]) -> tuple[Any, ...]:

@@ -179,10 +179,6 @@ def tensor_name(output: Any) -> str:
 operation_name: Callable[[Any], str] = _c_api.TF_OperationName
 
 
-def as_feeds(graph: Any, feeds: dict[str, Any]) -> dict[Any, Any]:
-    return {graph.get_tensor_by_name(name)._as_tf_output(): feeds[name] for name in feeds}
-
-
 def session_run(
     session: Any, feeds: dict[str, Any], fetches: Sequence[str], targets: Sequence[str],
     options: Any = None, metadata: Any = None,
@@ -191,7 +187,7 @@ def session_run(
     tensor, op = session.graph.get_tensor_by_name, session.graph.get_operation_by_name
     session._extend_graph()
     return _session_run(
-        session, options, as_feeds(session.graph, feeds),
+        session, options, {tensor(name)._as_tf_output(): value for name, value in feeds.items()},
         [tensor(name)._as_tf_output() for name in fetches], [op(name)._c_op for name in targets],
         metadata,
     )  # fmt: skip
