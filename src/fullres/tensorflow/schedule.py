@@ -101,7 +101,7 @@ class Schedule:
         return instruction
 
     def _waits_of(self, op: GraphOp, barrier: GraphOp) -> tuple[GraphOp, ...]:
-        """Return the barrier that an op with state waits for. A read minds its own variable only."""
+        """Return the barrier that an op with state waits for. A read minds only its variable."""
         variable = _variable_of(op) if op.type in (READ, "ReadVariableOp") else None
         is_free = variable is not None and not {variable, None} & self._written
         return () if is_free else (barrier,)
