@@ -11,7 +11,7 @@ import numpy as np
 
 from ..compat.patch import wrapped
 from ..dispatch.session import Session
-from . import gpu, tf_private
+from . import gpu, host_memory, tf_private
 from .eager import EagerOps
 from .functions import Function
 from .read_ahead import Gate, forgetting_first_batches
@@ -27,12 +27,14 @@ def hooking(session: Session) -> Iterator[None]:
     lingering.close()
     with ExitStack() as stack:
         stack.enter_context(wrapped(*tf_private.REMOVE_FUNCTION, hooks.remove_function))
+        stack.enter_context(wrapped(*tf_private.TRACE, hooks.trace))
         stack.enter_context(wrapped(*tf_private.TAPE_GRADIENT, hooks.tape_gradient))
         stack.enter_context(wrapped(*tf_private.PYTHON_CALLBACK, hooks.python_callback))
         stack.enter_context(wrapped(*tf_private.SESSION_RUN, hooks.session_run))
         stack.enter_context(wrapped(*tf_private.SESSION_CALLABLE, hooks.session_callable))
         stack.enter_context(wrapped(*tf_private.GRAPH_EXPORT, _export_graph))
         stack.enter_context(forgetting_first_batches())
+        stack.enter_context(host_memory.trimming(session))
         stack.enter_context(gpu.standing_in(session))
         lingering.enter_context(wrapped(*tf_private.EXECUTE, hooks.execute))
         lingering.enter_context(wrapped(*tf_private.EXECUTE_FAST, hooks.execute_fast))
@@ -90,12 +92,17 @@ class Hooks:
                 if self.eager.wants(text, inputs):
                     return self.eager.run(text, inputs, attrs, outputs)
                 return plainly(name, inputs)
-            self._functions[text] = Function(self.session, text)
+            with Gate.of(self.session).paused():
+                self._functions[text] = Function(self.session, text)
         return self._functions[text](inputs, plainly)
 
     def remove_function(self, original: Any, context: Any, name: Any) -> Any:
         self._functions.pop(name.decode() if isinstance(name, bytes) else name, None)
         return original(context, name)
+
+    def trace(self, original: Any, *arguments: Any, **options: Any) -> Any:
+        with Gate.of(self.session).paused():
+            return original(*arguments, **options)
 
     def tape_gradient(self, original: Any, *arguments: Any, **options: Any) -> Any:
         if self._stands_aside() or not tf_private.tf.executing_eagerly():

@@ -3,11 +3,15 @@
 import ctypes
 import mmap
 import sys
-from weakref import WeakKeyDictionary
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..devices.cpu import ProcessProbe
+from ..devices.cpu import ProcessProbe, before_trim
 from ..dispatch.dispatcher import Engine
 from ..dispatch.session import Session
 from ..sizes import MIB
@@ -15,14 +19,14 @@ from . import tf_private
 from .tf_private import tf
 
 _PIECE = 4 * MIB
+_released: list[int] = []  # the sizes of the tensors that have ended since the last trim
 _exempt: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
 
 def exempt(session: Session, engine: Engine, nbytes: int) -> None:
-    """Count a model's graph and variables like a library, which is outside the budget.
+    """Count a graph's definition like a library's code, which is outside the budget.
 
-    They can never spill, and on a GPU they are outside it too. A budget that is a share of the
-    free memory has made room for them already.
+    A budget that is a share of the free memory has made room for it already.
     """
     probe, before = engine.pool.probe, _exempt.get(engine, 0)
     if isinstance(probe, ProcessProbe) and session.settings.limit.nbytes and nbytes > before:
@@ -32,25 +36,49 @@ def exempt(session: Session, engine: Engine, nbytes: int) -> None:
 
 
 def trim(engine: Engine) -> None:
-    """Give the system the pages that TensorFlow's allocator keeps for reuse, and measure again.
+    """Give the system the pages that TensorFlow's allocator keeps for reuse, and measure again."""
+    if engine.backend.is_host:
+        pool = engine.pool
+        pool.measure()
+        if pool.other > pool.limit // 16:
+            _drop_idle_pages(pool.other + _exempt.get(engine, 0))
+            pool.measure()
 
-    With oneDNN it never returns any by itself. So its free ranges are allocated here, without being
-    written to, and their pages are dropped. Making it use the C heap would slow work that fits.
+
+def note_release(array: NDArray[Any]) -> None:
+    """Have the memory of one of TensorFlow's tensors returned to the system after its end."""
+    finalize(array, _released.append, array.nbytes).atexit = False
+
+
+@contextmanager
+def trimming(session: Session) -> Iterator[None]:
+    """Make the engine's own trims return such memory."""
+
+    def drop() -> None:
+        if session.engine is not None and sum(_released) > session.engine.pool.limit // 32:
+            pool = session.engine.pool
+            _drop_idle_pages(pool.other + sum(_released) + _exempt.get(session.engine, 0))
+
+    before_trim.append(drop)
+    try:
+        yield
+    finally:
+        before_trim.remove(drop)
+        _released.clear()
+
+
+def _drop_idle_pages(most: int) -> None:
+    """With oneDNN, TensorFlow never returns memory by itself.
+
+    So its free ranges are allocated here, without being written to, and their pages are dropped.
+    Making it use the C heap instead would slow down the work that fits.
     """
-    if not engine.backend.is_host:
-        return
-    pool = engine.pool
-    pool.measure()
-    if sys.platform == "linux" and pool.other > pool.limit // 16:
+    _released.clear()
+    if sys.platform == "linux":
         shape = tf_private.to_eager(np.array([_PIECE // 4], np.int32), tf.int32.as_datatype_enum)
         attrs = "dtype", tf.float32.as_datatype_enum, "init", False
-        count = (pool.other + _exempt.get(engine, 0)) // _PIECE
-        pieces = [tf_private.execute("Empty", [shape], attrs, 1)[0] for _ in range(count)]
-        advise = ctypes.CDLL(None).madvise
+        pieces = [tf_private.execute("Empty", [shape], attrs, 1)[0] for _ in range(most // _PIECE)]
+        advise, length = ctypes.CDLL(None).madvise, ctypes.c_size_t(_PIECE - mmap.PAGESIZE)
         for piece in pieces:
             start = tf_private.array_of(piece).ctypes.data
-            page = start + -start % mmap.PAGESIZE
-            advise(
-                ctypes.c_void_p(page), ctypes.c_size_t(_PIECE - mmap.PAGESIZE), mmap.MADV_DONTNEED
-            )
-        pool.measure()
+            advise(ctypes.c_void_p(start + -start % mmap.PAGESIZE), length, mmap.MADV_DONTNEED)

@@ -65,6 +65,10 @@ class Interpreter:
             finally:
                 self.given.clear()
                 self.release_signals()
+        if Gate.of(self.placement.session).holds_back:  # The next batch needs the room.
+            with self.placement.session.working("an input") as engine:
+                engine.pool.make_room(engine.pool.room)
+                host_memory.trim(engine)
 
     def give(self, given: dict[Instruction, list[Value]]) -> None:
         """Take over the results of the ops that have run already."""

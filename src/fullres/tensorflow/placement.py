@@ -15,7 +15,7 @@ from ..dispatch.session import Session
 from ..errors import FullresError
 from ..memory.oom import InternalOOM
 from ..sizes import MIB
-from . import op_types, tf_private
+from . import host_memory, op_types, tf_private
 from .attributes import TORCH_TYPES
 from .kernel import Kernel
 from .ops import InvalidArgument, Untranslatable
@@ -151,6 +151,8 @@ class Placement:
             return tensor  # It outlives this call, and would hold the device's memory.
         value.tensor = tensor
         if value.nbytes >= self.large and not value.is_shared and (is_activation or tensor.is_cpu):
+            if tensor.is_cpu and not value.in_engine:
+                host_memory.note_release(value.array())
             value.leave_host()
         return tensor
 

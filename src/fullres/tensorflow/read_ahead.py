@@ -5,7 +5,7 @@ Keras prefetches several batches from a generator, and none of them can spill.
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from types import ModuleType
@@ -16,7 +16,10 @@ from ..compat.import_hooks import when_imported
 from ..dispatch.session import Session
 from . import tf_private
 
-_GRACE = 0.5  # seconds in which the step that gets a batch closes the gate
+_QUIET = (
+    0.25  # seconds for which the gate must stay open, since the next step may be about to begin
+)
+_LONGEST_PAUSE = 120  # seconds
 _gates: "WeakKeyDictionary[Session, Gate]" = WeakKeyDictionary()
 
 
@@ -26,8 +29,8 @@ class Gate:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._changed = threading.Condition()
-        self._closed = self._closings = 0
-        self._delivered: dict[Any, int] = {}  # the count of closings at each one's last large batch
+        self._closed = self._pauses = 0
+        self._delivered: set[Any] = set()  # the functions whose last result was large
 
     @staticmethod
     def of(session: Session) -> "Gate":
@@ -35,28 +38,27 @@ class Gate:
             _gates[session] = Gate(proxy(session))
         return _gates[session]
 
-    @contextmanager
-    def closed(self) -> Iterator[None]:
-        self._change(1)
-        try:
-            yield
-        finally:
-            self._change(-1)
+    @property
+    def holds_back(self) -> bool:
+        return bool(self._delivered)
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
+    def closed(self) -> AbstractContextManager[None]:
+        return self._changing(1, 0)
+
+    def opened(self) -> AbstractContextManager[None]:
         """Open it inside `closed`, for an op that may wait for the pipeline."""
-        self._change(-1)
-        try:
-            yield
-        finally:
-            self._change(1)
+        return self._changing(-1, 0)
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Close it for a limited time, around the program's own code, which may want a batch."""
+        return self._changing(0, 1)
 
     def before_call(self, token: Any) -> None:
-        if token in self._delivered:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closings > self._delivered[token], _GRACE)
-                self._changed.wait_for(lambda: self._closed <= 0)
+        with self._changed:
+            while token in self._delivered:
+                patience = _LONGEST_PAUSE if self._pauses else _QUIET
+                if not self._changed.wait(None if self._closed > 0 else patience):
+                    return
 
     def after_call(self, token: Any, results: Any) -> None:
         engine = self.session.engine
@@ -64,14 +66,21 @@ class Gate:
         arrays = results if isinstance(results, (list, tuple)) else [results]
         nbytes = sum(getattr(array, "nbytes", 0) for array in arrays)
         if limit and nbytes > limit // 8 and (engine is None or engine.backend.is_host):
-            self._delivered[token] = self._closings
+            self._delivered.add(token)
         else:
-            self._delivered.pop(token, None)
+            self._delivered.discard(token)
 
-    def _change(self, step: int) -> None:
+    @contextmanager
+    def _changing(self, closed: int, pauses: int) -> Iterator[None]:
+        self._change(closed, pauses)
+        try:
+            yield
+        finally:
+            self._change(-closed, -pauses)
+
+    def _change(self, closed: int, pauses: int) -> None:
         with self._changed:
-            self._closed += step
-            self._closings += step > 0
+            self._closed, self._pauses = self._closed + closed, self._pauses + pauses
             self._changed.notify_all()
 
 

@@ -14,7 +14,7 @@ from .plain_peak import PlainPeak, plain_peak
 from .schedule import Instruction, Schedule
 from .values import Value
 
-_SESSION_OP = 16 * KIB  # This is an op's share of a graph, its copies and its executors.
+_OP_BYTES = 24 * KIB  # This is an op's share of a graph, its copies and its executors.
 _MARGIN = 1.25  # TensorFlow runs ops side by side and in an order of its own.
 
 
@@ -94,17 +94,17 @@ class GraphRoute:
             return False
         self._reference = sizes, peak
         with self.session.working("a graph"):
-            host_memory.exempt(self.session, engine, self._model_bytes(peak))
+            host_memory.exempt(self.session, engine, self._graph_bytes(peak))
         if peak.largest < large_size(engine):
             return True
         return not engine.forced and self._has_room(engine, peak.nbytes)
 
-    def _model_bytes(self, peak: PlainPeak) -> int:
-        """Return about what TensorFlow holds for the graph and its variables."""
+    def _graph_bytes(self, peak: PlainPeak) -> int:
+        """Return about what TensorFlow holds for the graph's definition and its executors."""
         ops = [each.op for each in self.schedule.instructions]
-        if any(op.in_session for op in ops):  # It keeps the initial values too, as constants.
-            return 2 * peak.variables + _SESSION_OP * len(ops)
-        return peak.variables
+        # A session keeps the initial values of the weights, but not of their slots, as constants.
+        constants = peak.variables // 2 if any(op.in_session for op in ops) else 0
+        return constants + _OP_BYTES * len(ops)
 
     def _has_room(self, engine: Engine, nbytes: float) -> bool:
         if not engine.backend.is_host:

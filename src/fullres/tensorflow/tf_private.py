@@ -31,6 +31,7 @@ EXECUTE_CANCELABLE = _tfe, "TFE_Py_ExecuteCancelable"
 EXECUTE_FAST = _tfe, "TFE_Py_FastPathExecute"  # runs an eager op on its Python arguments
 TO_DLPACK = _tfe, "TFE_ToDlpackCapsule"
 REMOVE_FUNCTION = _tfe, "TFE_ContextRemoveFunction"
+TRACE = import_module("tensorflow.python.framework.func_graph"), "func_graph_from_py_func"
 TAPE_GRADIENT = _backprop, "imperative_grad"
 PYTHON_CALLBACK = _scripts.FuncRegistry, "__call__"
 SESSION_INIT = _session.BaseSession, "__init__"
@@ -41,7 +42,7 @@ LOCAL_DEVICES = _devices, "list_local_devices"
 CONTEXT = _context.Context
 
 _HOOKED = (
-    EXECUTE, EXECUTE_CANCELABLE, EXECUTE_FAST, TO_DLPACK, REMOVE_FUNCTION, TAPE_GRADIENT,
+    EXECUTE, EXECUTE_CANCELABLE, EXECUTE_FAST, TO_DLPACK, REMOVE_FUNCTION, TRACE, TAPE_GRADIENT,
     PYTHON_CALLBACK, SESSION_INIT, SESSION_RUN, SESSION_CALLABLE, GRAPH_EXPORT, LOCAL_DEVICES,
 )  # fmt: skip
 for _owner, _name in _HOOKED:
