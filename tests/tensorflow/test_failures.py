@@ -146,5 +146,5 @@ def test_steps_at_changing_sizes_leave_nothing_behind(trainer, steps):
             assert engine().storages.virtual_bytes == engine().pool.resident == 0
     objects, resident = np.subtract(readings[-1], readings[-2])
     print("growth", np.diff(readings, axis=0).tolist())
-    assert objects < 10 * steps
+    assert objects < 2000
     assert resident < 8 << 20

@@ -89,7 +89,8 @@ def test_jit_compile(middle):
         return tf.function(lambda x: net.step(x, loss), jit_compile=True, autograph=False)
 
     def stateless(net, x):
-        return tf.nn.experimental.stateless_dropout(net.second(x), 0.3, [1, 2])
+        seed = tf.cast(x[0, 0, 0, :2] > -1, tf.int32)  # A constant one would be folded.
+        return tf.nn.experimental.stateless_dropout(net.second(x), 0.3, seed)
 
     check(training(way, MIDDLES[middle] if middle == "plain" else stateless))
 

@@ -100,6 +100,22 @@ def test_an_op_that_waits_for_a_write_sees_it():
     check(training(averaged))
 
 
+def test_a_moving_average_after_the_update_sees_the_new_weights():
+    def program():
+        with graph(), v1.Session() as session:
+            loss, weights = network(x := images()), v1.trainable_variables()
+            step = v1.train.MomentumOptimizer(0.1, 0.9).minimize(
+                loss, v1.train.create_global_step()
+            )
+            with tf.control_dependencies([step]):
+                step = v1.train.ExponentialMovingAverage(0.9).apply(weights)
+            session.run(v1.global_variables_initializer())
+            session.run(step, {x: random(*SHAPE)})
+            return session.run(v1.global_variables())
+
+    check(program)
+
+
 def queued():
     queue = tf.queue.FIFOQueue(4, tf.float64)
     batch = queue.dequeue()

@@ -7,11 +7,10 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from . import op_types, tf_private
-from .attributes import REFERENCE, Attributes, attributes_of, types_of
+from .attributes import Attributes, attributes_of, types_of
 from .op_types import Role
 from .tf_private import tf
 
-READ = "ReadReference"  # the type of an op that reads a variable of TensorFlow 1
 Stack = Sequence[tuple[str, int]]  # files and lines, the outermost first
 
 
@@ -66,7 +65,7 @@ def forwarding(name: str, inputs: Sequence[Output], controls: Iterable[GraphOp] 
 
 def read_function(name: str) -> Subgraph:
     """Return the graph of a function that eager code calls."""
-    library = Library(tf_private.function_def, cache(tf_private.function_stacks))
+    library = Library(tf_private.function_def, cache(tf_private.function_stacks()))
     return _Reader(library).function(name, "", False)
 
 
@@ -211,8 +210,7 @@ class _Reader:
             op.inputs = list(map(resolve, op.inputs))
         results = list(map(resolve, results))
         needed = ancestors([*[op for op, _ in results], *effects, *self.effects])
-        ops = [each for op in self.ops if op in needed for each in (*_reads_for(op), op)]
-        return Subgraph(arguments, ops, results)
+        return Subgraph(arguments, [op for op in self.ops if op in needed], results)
 
 
 def predecessors(op: GraphOp) -> list[GraphOp]:
@@ -243,33 +241,6 @@ def needed_ops(
             wanted += [tensor.op for tensor in op.inputs if tensor.name not in fed]
             wanted += op.control_inputs
     return [op for op in graph.get_operations() if op in found]
-
-
-def _reads_for(op: GraphOp) -> list[GraphOp]:
-    """Add the reads that are implied where an op takes a reference variable as a value."""
-    if not op.in_session or not op.inputs:
-        return []
-    written = {w.inputs[0] for w in _direct_controls(op) if op_types.is_write(w.type)}
-    reads, taken = [], None
-    for i, output in enumerate(op.inputs):
-        # A variable's snapshot shares its memory, so an op that waits for a write sees that write.
-        read = output.op.inputs[0].op if output.op.type == "Identity" else output.op
-        if read.type == READ and read.inputs[0] in written:
-            output = read.inputs[0]
-        dtype = output.op.types[output.position]
-        if dtype < REFERENCE:
-            continue
-        taken = taken or list(chain(*types_of(tf_private.op_def(op.type).input_arg, op.attrs)))
-        if taken[i] < REFERENCE:
-            read = GraphOp(f"{op.name}/read_{i}", READ, Role.STATEFUL, [dtype - REFERENCE])
-            read.inputs, read.controls, op.inputs[i] = [output], list(op.controls), Output(read, 0)
-            reads.append(read)
-    return reads
-
-
-def _direct_controls(op: GraphOp) -> list[GraphOp]:
-    """Return an op's controls, and the members of those that are groups."""
-    return [each for c in op.controls for each in (c.controls if c.type == "NoOp" else [c])]
 
 
 def _must_compile(attrs: Any) -> bool:

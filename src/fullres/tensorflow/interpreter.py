@@ -21,9 +21,9 @@ from ..dispatch.session import Session
 from . import dilation, host_memory, op_types
 from .containers import Containers, OptionalValue, TensorList
 from .dilation import Scattered
-from .graph import READ, constant_of
+from .graph import constant_of
 from .kernel import Kernel
-from .op_types import Role
+from .op_types import READ, Role
 from .placement import Placement
 from .random_ops import DRAWS, Streams
 from .read_ahead import Gate

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from . import op_types, tf_private
 from .attributes import REFERENCE, RESOURCE, TORCH_TYPES
-from .graph import READ
-from .op_types import Role
+from .op_types import READ, Role
 from .schedule import Instruction, Schedule
 from .tf_private import tf
 from .values import Value

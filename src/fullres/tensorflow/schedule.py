@@ -11,9 +11,9 @@ from typing import Any
 
 from . import op_types
 from .frames import fold_frames, in_order
-from .graph import READ, GraphOp, Output, Subgraph, forwarding, predecessors
+from .graph import GraphOp, Output, Subgraph, forwarding, predecessors
 from .kernel import Kernel
-from .op_types import Role
+from .op_types import READ, Role
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 

@@ -12,12 +12,13 @@ from ..diagnostics.warn import WarnOnce
 from ..dispatch.session import Session
 from . import op_types, tf_private
 from .attributes import REFERENCE, RESOURCE, VARIANT, is_handle
-from .graph import READ, read_session
+from .graph import read_session
 from .interpreter import Call, Interpreter, plain_value
-from .op_types import Role
+from .op_types import READ, Role
 from .placement import Placement
 from .random_ops import Streams, is_seeded
 from .read_ahead import Gate
+from .references import add_reads
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
 from .session_copy import FedCopy, empty_like, new_scope
@@ -41,7 +42,8 @@ class SessionCall:
         targets: Sequence[str],
     ) -> None:  # fmt: skip
         self.session, self.feeds, self.fetches, self.targets = session, feeds, fetches, targets
-        self.route = GraphRoute(session, Schedule(read_session(graph, feeds, fetches, targets)))
+        add_reads(subgraph := read_session(graph, feeds, fetches, targets))
+        self.route = GraphRoute(session, Schedule(subgraph))
         self._known: dict[Instruction, list[Value]] = {}  # batches of one shape, without values
         self._inputs: list[Instruction] = []  # These ops run first, to show the batch's shapes.
         self._copy: FedCopy | None = None

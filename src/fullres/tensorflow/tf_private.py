@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -140,10 +141,30 @@ def add_function(definition: Any) -> Callable[[], None]:
     return lambda: context.has_function(name) and context.remove_function(name)
 
 
-def function_stacks(name: str) -> dict[str, list[tuple[str, int]]]:
-    """Return the stack that made each op of a function, outermost frame first, if it is kept."""
-    if not hasattr(CONTEXT, "get_graph_debug_info"):
-        return {}
+def function_stacks() -> Callable[[str], dict[str, list[tuple[str, int]]]]:
+    """Return what looks up the stacks that made the ops of the function being called, by its name.
+
+    It serves the functions inside that one too. Each stack has its outermost frame first.
+    """
+    if hasattr(CONTEXT, "get_graph_debug_info"):
+        return _debug_stacks
+    callers = (frame.f_locals.get("self") for frame, _ in walk_stack(None))
+    called = next((c for c in callers if type(c).__name__ == "_EagerDefinedFunction"), None)
+    graphs = {called.signature.name: called.graph} if called else {}
+
+    def stacks(name: str) -> dict[str, list[tuple[str, int]]]:
+        unseen = list(graphs.values())
+        while unseen and name not in graphs:
+            inner = {key: getattr(f, "graph", None) for key, f in unseen.pop()._functions.items()}
+            graphs.update({key: graph for key, graph in inner.items() if graph})
+            unseen += filter(None, inner.values())
+        ops = graphs[name].get_operations() if name in graphs else ()
+        return {op.name: stack_of(op) for op in ops}
+
+    return stacks
+
+
+def _debug_stacks(name: str) -> dict[str, list[tuple[str, int]]]:
     try:
         info = _context.context().get_graph_debug_info(name)
     except tf.errors.OpError:

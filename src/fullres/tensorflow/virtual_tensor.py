@@ -3,6 +3,8 @@
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from . import tf_private
 from .attributes import VARIANT
 from .containers import elements
@@ -51,6 +53,9 @@ class VirtualTensor(EagerTensorBase):  # type: ignore[misc]
 
     def numpy(self) -> Any:
         return self._numpy_internal()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self._numpy_internal(), dtype)
 
     def _copy_to_device(self, device: str) -> "VirtualTensor":
         return VirtualTensor(self.fullres_placement, self.fullres_value)
