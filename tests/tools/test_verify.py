@@ -193,7 +193,9 @@ def test_all_is_left_as_it_was(model, step):
     training_step()
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "same"), (1.1, "different")])
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(1, "same"), (1.02, "inconclusive"), (1.2, "different")]
+)
 def test_a_model_that_refuses_float64(model, step, plant, factor, verdict):
     def fussy():
         assert model[0].weight.dtype == torch.float32, "float32 only"

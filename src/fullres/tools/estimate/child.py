@@ -9,8 +9,10 @@ import torch
 
 from ...api import Run, budget
 from ...diagnostics.source_location import SourceLocation
+from ...dispatch import torch_private
 from ...dispatch.op_info import OpCall
 from ...dispatch.storage_table import TRACKED
+from ...memory.host_memory import host_memory
 from ...sizes import MIB
 from ..dry_run.child import Child
 from ..dry_run.op_observer import observing, run
@@ -57,14 +59,20 @@ def _tensorflow_from_shapes(child: Child, wants_card: bool) -> NoReturn:
     def give_up(location: SourceLocation) -> NoReturn:
         child.finish({"needs_values": depends_on_data(location), **child.facts()})
 
-    tiled, trace = budget(device="cpu", tile=TRACKED), MemoryTrace()
+    def past_the_engine(call: OpCall) -> Any:
+        with torch_private.below_the_mode():
+            return run(call)
+
+    # The budget only makes TensorFlow's ops turn into ATen's. Its limit is a number, like the one
+    # that the estimate names, so that it counts TensorFlow's own memory in the same way.
+    tiled, trace = budget(host_memory().available, device="cpu", tile=TRACKED), MemoryTrace()
     fake_run = FakeRun(trace, give_up)
     child.facts = lambda: {
         "used_dummies": fake_run.used_dummies,
         "largest": max((life.nbytes for life in trace.lives), default=0),
         "touched": sum(op.nbytes for op in trace.ops),
     }
-    with tiled, fake_run.active():
+    with tiled, observing(past_the_engine), fake_run.active():
         _trace_tensorflow(
             child, trace, tiled, wants_card, None,
             lambda step: step.watch_shapes(lambda: bool(fake_run.dummy_reads), give_up),

@@ -82,9 +82,10 @@ class TensorFlowTrace:
         if not (self._wants_card or profile.on_card):
             # On a CPU, TensorFlow's own memory is in the budget: variables, graphs and queues.
             own = max(_memory_outside_the_engine(), variable_bytes)
+            weight_bytes = profile.at_most.weights_bytes  # Every budget has room for these anyway.
             profile = replace(
                 profile,
-                unspillable=profile.unspillable + own + gradient_bytes,
+                unspillable=profile.unspillable + own + gradient_bytes - weight_bytes,
                 with_workspaces=profile.with_workspaces + own - variable_bytes,
             )
         self._finish(profile)

@@ -1,6 +1,7 @@
 """Compares the differences that a budget makes with the noise between two plain runs."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from math import inf, isfinite
 
@@ -12,6 +13,8 @@ from .record import Observed
 from .result import Difference, Verdict, Verification
 
 _MARGIN = 30  # times the noise, which one disturbance only samples
+_KINKED = re.compile(r"relu|threshold|hardtanh|clamp|max_pool|maximum|minimum")
+_LARGEST_JUMP = 0.1
 
 
 def judge(
@@ -41,7 +44,7 @@ def judge(
     steady = _same(plain["random_state"], again["random_state"])
     noise = max(row.noise for row in differences)
     verdict: Verdict = "inconclusive"
-    beyond = [row.difference for row in differences if row.difference > row.tolerance]
+    beyond = [row for row in differences if row.difference > row.tolerance]
     if beyond or (steady and not same_stream):
         verdict = "different"
     if not all(t.isfinite().all() for t in (*trained, *plain["tensors"]["loss"].values())):
@@ -57,7 +60,13 @@ def judge(
             "seed reaches, such as numpy.random.default_rng(), data that changes between runs, "
             "or a loss whose true gradient is zero."
         )
-    elif beyond and max(beyond) <= drift and same_stream:
+    elif beyond and dtype != torch.float64 and same_stream and _may_be_a_kink(beyond, ops_tiled):
+        verdict = "inconclusive"
+        notes.append(
+            "Below float64, one value that rounds to the other side of a ReLU or a maximum can "
+            "move gradients by as much as the differences. Try another input, or float64."
+        )
+    elif beyond and all(row.difference <= drift for row in beyond) and same_stream:
         verdict = "inconclusive"
         notes.append(
             "At this size, the plain run's own long sums can be off by as much as the differences. "
@@ -84,6 +93,12 @@ def judge(
         swapped_bytes=moved.swapped_bytes if moved else None,
         recomputed_bytes=moved.recomputed_bytes if moved else None,
     )
+
+
+def _may_be_a_kink(beyond: list[Difference], ops: Iterable[str]) -> bool:
+    """Returns whether an op whose gradient jumps could explain these. It leaves the loss alone."""
+    are_small = all(row.kind != "loss" and row.difference <= _LARGEST_JUMP for row in beyond)
+    return are_small and any(map(_KINKED.search, ops))
 
 
 def _compare(
