@@ -12,8 +12,7 @@ from torch.nn import functional as F
 import fullres
 from fullres.memory import file_data
 from fullres.memory.chunk_cache import CACHE
-from fullres.planner.regions import choose_regions
-from fullres.runtime import streaming
+from fullres.runtime.regions import Regions
 
 
 @pytest.fixture
@@ -21,18 +20,23 @@ def slide(tmp_path):
     return save_tiff(tmp_path / "slide.tif", values := pixels(150, 203, 3)), torch.tensor(values)
 
 
-@pytest.fixture
-def small_regions(monkeypatch):
-    """Makes each 48 × 48 pixels of a result a region, whatever that costs. Lists the regions."""
-    regions = []
+@pytest.fixture(params=["one tile", "pipeline"])
+def small_regions(monkeypatch, request):
+    """Makes regions small, whatever that costs, and lists those of each pass."""
+    regions, each = [], Regions._each
 
-    def choose(node, chunks, target):
-        regions[:] = choose_regions(node, chunks, 0)
-        return regions
+    def listing(runner, goal, size, boxes):
+        regions.append(boxes)
+        return each(runner, goal, size, boxes)
 
     monkeypatch.setattr("fullres.io.writing.TILE", 24)
     monkeypatch.setattr("fullres.planner.regions._MOST_REPEATED", float("inf"))
-    monkeypatch.setattr(streaming, "choose_regions", choose)
+    monkeypatch.setattr("fullres.planner.regions._MOST_TILES", 2)
+    most = 1 << 40 if request.param == "one tile" else 0
+    monkeypatch.setattr("fullres.runtime.executor.region_bytes", lambda costs: most)
+    monkeypatch.setattr("fullres.dispatch.standby.TILE", 1 << 14)  # for the host's ops
+    monkeypatch.setattr("fullres.dispatch.standby.engines", {})
+    monkeypatch.setattr(Regions, "_each", listing)
     return regions
 
 
@@ -62,7 +66,7 @@ def test_regions_give_the_values_of_the_whole(tmp_path, slide, small_regions, na
         fullres.imwrite(
             tmp_path / "a.npy", FUNCTIONS[name](as_input(fullres.imread(slide[0])).to(device))
         )
-    assert len(small_regions) > 5
+    assert len(small_regions[-1]) > 3
     torch.testing.assert_close(torch.tensor(np.load(tmp_path / "a.npy")), want.cpu(), **CLOSE)
 
 
@@ -73,7 +77,7 @@ def test_a_unet_has_no_seams(tmp_path, slide, small_regions, norm, device):
     with tiled("32KiB", device=device) as run:
         fullres.imwrite(tmp_path / "a.npy", model(as_input(fullres.imread(slide[0]).to(device))))
     assert_tiled(run.report(), "convolution")
-    assert len(small_regions) > 5
+    assert len(small_regions[-1]) > 3
     torch.testing.assert_close(torch.tensor(np.load(tmp_path / "a.npy")), want, **CLOSE)
 
 
@@ -89,6 +93,41 @@ def test_gradients_are_those_of_the_image_in_memory(slide, tile, device):
     want = gradients(slide[1])
     with fullres.budget("1GiB", tile=tile, device=device):
         got = gradients(fullres.imread(slide[0]))
+    torch.testing.assert_close(got, want, **CLOSE)
+
+
+def with_linear_layer():
+    return nn.Sequential(SmallUNet(nn.Identity), nn.Linear(203, 5), nn.Dropout(0.1)).double()
+
+
+@pytest.mark.parametrize(
+    ("make", "passes"),
+    [
+        (lambda: SmallUNet(nn.Identity), 2),
+        (lambda: SmallUNet().eval(), 2),
+        (lambda: nn.Sequential(SmallUNet(nn.Identity), nn.BatchNorm2d(2).double()), 1),
+        (with_linear_layer, 2),
+    ],
+)
+def test_a_step_by_regions_has_the_same_gradients(
+    slide, small_regions, monkeypatch, make, passes, device
+):
+    monkeypatch.setattr("fullres.planner.checkpoints._HUGE", 0)
+    monkeypatch.setattr("fullres.planner.checkpoints._PASSES", float("inf"))
+    model = make().to(device)
+
+    def step(image):
+        torch.manual_seed(0)
+        x = as_input(image.to(device))
+        y = model(torch.cat([x, x.flip(2)]))
+        loss = y.sin().mean() + y.softmax(1)[:, 0].sum() / y.square().sum()
+        return loss, torch.autograd.grad(loss, model.parameters())
+
+    want = step(slide[1])
+    with tiled("256KiB", device=device, limit="1GiB"):
+        got = step(fullres.imread(slide[0]))
+    assert len(small_regions) == passes
+    assert all(len(regions) > 3 for regions in small_regions)
     torch.testing.assert_close(got, want, **CLOSE)
 
 

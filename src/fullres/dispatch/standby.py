@@ -17,12 +17,11 @@ from torch import Tensor
 
 from ..devices.cpu import CpuBackend
 from ..devices.registry import HOST
-from ..ir.box import Box, extent, is_dense, whole
+from ..ir.box import Box, is_dense, whole
 from ..ir.node import Node, SourceLocation, Streamed
 from ..memory.chunk_cache import CACHE
 from ..memory.host_memory import host_memory
 from ..ops.primitives.map import cast
-from ..ops.primitives.region import region
 from ..ops.registry import Layout, Unsupported
 from ..planner.regions import files_read
 from ..sizes import GIB, MIB
@@ -153,8 +152,10 @@ def _run(call: OpCall, budget: Engine | None) -> Any:
         return NOT_RUN if view is NotImplemented else view
     if budget is not None and budget.device == engine.device:
         return NOT_RUN
+    if info.name == "is_pinned":
+        return False
     try:
-        if info.name == "_pin_memory":  # Its tiles are pinned on their way to the GPU.
+        if info.name == "_pin_memory":  # It has no memory to pin.
             return _lazy_like(first, engine, engine.storages.node_of(first))
         if budget is not None and call.device == budget.device:
             return _upload(call, first, budget)
@@ -212,26 +213,21 @@ class Uploaded(Streamed):
 
     def read(self, box: Box) -> Tensor:
         with _lock:
-            part, materializer = region(self.node, box), engine_for(HOST).materializer
-            if isinstance(part.data, Streamed):
-                tile = part.data.read(box)
-            else:
-                materializer.compute([part])
-                assert part.data is not None
-                tile = part.data.read(whole(extent(box)))
+            data, executor = self.node.data, engine_for(HOST).executor
+            tile = data.read(box) if data else executor.read(self.node, box)
         return tile.to(self.device, non_blocking=True)  # Pageable memory is staged at once.
 
     def boxes(self) -> list[Box]:
         return [whole(self.node.shape)]
 
     def prefetch(self, box: Box) -> bool:
-        return all(data.prefetch(part) for data, part in files_read(self.node, box))
+        return all(data.prefetch(part) for data, part in files_read({self.node: box}))
 
     def cover(self, box: Box) -> int:
-        return sum([data.cover(part) for data, part in files_read(self.node, box)])
+        return sum([data.cover(part) for data, part in files_read({self.node: box})])
 
     def waste(self, box: Box) -> int:
-        return sum([data.waste(part) for data, part in files_read(self.node, box)])
+        return sum([data.waste(part) for data, part in files_read({self.node: box})])
 
 
 class _Unbounded(CpuBackend):

@@ -13,7 +13,6 @@ from ..dispatch.dispatcher import Engine
 from ..dispatch.session import Session
 from ..ir.box import Box, Shape, chunk_boxes, slices
 from ..ops.registry import Unsupported
-from ..runtime.streaming import stream
 
 Lock = Callable[[], AbstractContextManager[Engine]]
 
@@ -25,7 +24,7 @@ def chunks_of(tensor: Tensor, chunks: Shape) -> Iterator[tuple[Box, NDArray[Any]
         with lock() as engine, suppress(Unsupported):
             if (record := engine.storages.find(tensor)) and record.node is not None:
                 engine.storages.moment += 1
-                pieces = stream(engine.executor, engine.storages.node_of(tensor), chunks)
+                pieces = engine.executor.stream(engine.storages.node_of(tensor), chunks)
     if lock is None or pieces is None:
         for box in chunk_boxes(tensor.shape, chunks):
             yield box, tensor[slices(box)].to("cpu", copy=True).numpy(force=True)

@@ -88,9 +88,14 @@ class Grid:
         self.shape, self.parts = shape, parts
 
     @classmethod
-    def of_size(cls, shape: Shape, elements: int, order: Sequence[int]) -> "Grid":
-        """Halve the axes, in `order`, until no box has more than `elements`."""
-        parts = [1] * len(shape)
+    def of_size(
+        cls, shape: Shape, elements: int, order: Sequence[int], start: Shape = ()
+    ) -> "Grid":
+        """Halve the axes, in `order`, until no box has more than `elements`.
+
+        It begins with the parts in `start`, in which the result then nests.
+        """
+        parts = list(start or [1] * len(shape))
         for axis in order:
             while parts[axis] < shape[axis] and prod(map(ceil_div, shape, parts)) > elements:
                 parts[axis] = min(shape[axis], 2 * parts[axis])

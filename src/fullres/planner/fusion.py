@@ -130,7 +130,7 @@ def _spare(steps: list[Step]) -> frozenset[int]:
                 if a is not None and readings[a] == 1:
                     source, held, parts = steps[a]
                     is_view = parts is not None and source.tile_op and source.tile_op.is_view
-                    if (source.dtype, held) == (node.dtype, box) and not is_view:
+                    if (source.dtype, held[: source.rank]) == (node.dtype, box) and not is_view:
                         found.add(a)
     return frozenset(found)
 

@@ -3,12 +3,20 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+from torch import Tensor
+
+from ..ir.box import Box, Shape, whole
 from ..ir.node import Node
 from ..ir.traversal import is_wanted, pending
+from ..ops.primitives.region import region
+from ..planner.checkpoints import Checkpoint, by_regions
 from ..planner.cost_model import CostModel
 from ..planner.planner import Planner, Prerequisites, Regrid
+from ..planner.regions import invariants, region_bytes
 from ..planner.schedule import Plan
+from ..planner.whole_region import plan_as_one_tile
 from .pipeline import Pipeline
+from .regions import Progress, Regions
 from .timers import Timers
 
 
@@ -18,36 +26,76 @@ class Executor:
         self.planner, self.timers = Planner(costs), Timers(costs.pool)
         self._unfinished: list[Pipeline] = []
 
+    @property
+    def _regions(self) -> Regions:
+        return Regions(self.costs, self._run_region, self.between_tasks)
+
     def compute(self, targets: Collection[Node], also: Collection[Node] = ()) -> None:
         """Give each target its data. For `also`, do the costly work and keep what pays."""
+        with _holding(targets):
+            self._resume([*targets, *also])
+            if not also and (work := by_regions(targets, self.costs)):
+                self._require_disk(work.nodes if isinstance(work, Checkpoint) else [])
+                self._run(invariants(work.nodes), self.between_tasks)
+                self._regions.run(work)
+            self._run(targets, self.between_tasks, also)
+
+    def read(self, node: Node, box: Box) -> Tensor:
+        """Compute one box of a node and no more."""
+        part = region({node: box})[node]
+        self._run_region([part], self.between_tasks)
+        assert part.data is not None
+        return part.data.read(whole(part.shape))
+
+    def stream(self, node: Node, chunks: Shape) -> Iterator[tuple[Box, Tensor]]:
+        """Yield the node's boxes of the size `chunks`, on the host, and store none of it."""
+        self._resume([node])
+        self._run(invariants([node]), self.between_tasks)
+        return self._regions.stream(node, chunks)
+
+    def _run(
+        self, targets: Collection[Node], progress: Progress, also: Collection[Node] = ()
+    ) -> None:
         with _holding(targets), self.pool.pipelining(self.costs.ahead):
-            self.resume([*targets, *also])
             agenda = self.planner.agenda(targets, also)
             while agenda.roots:
                 self.timers.begin_planning()
                 plan = self.planner.plan(agenda, may_regrid=not self._unfinished)
                 if isinstance(plan, Prerequisites):
-                    self.compute(plan.nodes)
+                    self._resume(plan.nodes)
+                    self._run(plan.nodes, progress)
                 elif isinstance(plan, Regrid):
                     plan.array.regrid(plan.grid)
                 else:
-                    self._require_disk(plan)
-                    self._unfinished.append(Pipeline(plan, self.costs))
-                    self.timers.run(self._unfinished[-1], self.between_tasks)
-                    self._unfinished.pop()
+                    self._require_disk(plan.kept, plan.nodes)
+                    self._run_plan(plan, progress)
                     self.planner.note_done(plan, agenda)
                 del plan  # or it would keep its nodes alive while the next one is planned
 
-    def _require_disk(self, plan: Plan) -> None:
+    def _run_region(self, parts: Collection[Node], progress: Progress) -> None:
+        self.timers.begin_planning()
+        first, *others = parts
+        most = region_bytes(self.costs)
+        if first.data or others or not (plan := plan_as_one_tile(first, self.costs, most)):
+            return self._run(parts, progress)
+        with _holding(parts):
+            self._run_plan(plan, progress)
+
+    def _run_plan(self, plan: Plan, progress: Progress) -> None:
+        self._unfinished.append(Pipeline(plan, self.costs))
+        self.timers.run(self._unfinished[-1], progress)
+        self._unfinished.pop()
+
+    def _require_disk(self, kept: Collection[Node], read: Collection[Node] = ()) -> None:
         """Refuse a pass whose results cannot be stored now, and not when the disk is full."""
-        backend, missing = self.costs.backend, sum([n.nbytes for n in plan.kept]) - self.pool.limit
+        backend, missing = self.costs.backend, sum([n.nbytes for n in kept]) - self.pool.limit
         if missing > 0:
-            inputs = {source for node in plan.nodes for source in node.inputs if source.is_stored}
+            inputs = {source for node in read for source in node.inputs if source.is_stored}
             missing -= sum([node.nbytes for node in inputs])  # which may be freed on the way
             missing -= 0 if backend.below is backend.disk else backend.below.capacity
             backend.disk.require(missing - backend.disk.extents.available)
 
-    def resume(self, nodes: Collection[Node]) -> None:
+    def _resume(self, nodes: Collection[Node]) -> None:
         """Finish the pipelines that failed, since they have used up inputs of these nodes."""
         wanted = pending(nodes) if self._unfinished else []
         for pipeline in list(self._unfinished):

@@ -1,7 +1,8 @@
 """Builds the part of a graph that one box of its result needs, as a graph of its own."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -15,17 +16,19 @@ from .movement import cut
 class Shifted(TileOp):
     """Computes one box of a node, from nodes that each hold one box of its inputs.
 
+    A box that goes on into the reduction axes gives a partial result.
     An input that the box does not need has None in `held`, and is left out.
     """
 
     def __init__(self, node: Node, box: Box, held: Sequence[Box | None]) -> None:
         assert node.tile_op is not None
         self.tile_op = tile_op = node.tile_op
-        self.starts, self.held = [lo for lo, _ in box] + [0] * len(tile_op.inner), held
-        self.inner, self.order, self.setup = tile_op.inner, tile_op.order, tile_op.setup
+        box = in_domain(node, box)
+        self.starts, self.held = [lo for lo, _ in box], held
+        self.inner, self.order, self.setup = extent(box[node.rank :]), tile_op.order, tile_op.setup
         self.is_fusion_root, self.is_view = tile_op.is_fusion_root, tile_op.is_view
         self.constant, self.overwrites = tile_op.constant, tile_op.overwrites
-        self.flops = tile_op.flops * volume(box) / node.numel
+        self.flops = tile_op.flops * volume(box) / (node.numel * prod(tile_op.inner))
 
     def needs(self, box: Box) -> list[Box | None]:
         pairs = zip(self.tile_op.needs(self._original(box)), self.held)
@@ -51,13 +54,13 @@ class Shifted(TileOp):
         return [None if held is None else next(given) for held in self.held]
 
 
-def required(node: Node, box: Box) -> dict[Node, list[Box]]:
-    """Return the boxes that a box needs of the node, its pending ancestors and their inputs.
+def required(ends: Mapping[Node, Box]) -> dict[Node, list[Box]]:
+    """Return the boxes that these boxes need of their pending ancestors, and of their inputs.
 
     A node has several if its readers need distant parts, as an image and its mirror image do.
     """
-    boxes: defaultdict[Node, list[Box]] = defaultdict(list, {node: [box]})
-    for reader in reversed(pending([node])):
+    boxes = defaultdict(list, {node: [box] for node, box in ends.items()})
+    for reader in reversed(pending(ends)):
         for own in boxes.get(reader, ()):
             for source, needed in zip(reader.inputs, _needs(reader, own)):
                 if needed is not None:
@@ -65,33 +68,41 @@ def required(node: Node, box: Box) -> dict[Node, list[Box]]:
     return dict(boxes)
 
 
-def region(node: Node, box: Box) -> Node:
-    """Return a node with the values of `box`, whose ancestors are no larger than that needs."""
+def region(ends: Mapping[Node, Box]) -> dict[Node, Node]:
+    """Return a node for each box, whose ancestors are no larger than the boxes need.
+
+    None of the nodes may be an ancestor of another.
+    """
     parts: dict[Node, list[tuple[Box, Node]]] = {}
-    for old, boxes in sorted(required(node, box).items(), key=lambda item: item[0].serial):
+    for old, boxes in sorted(required(ends).items(), key=lambda item: item[0].serial):
         if old.data is not None:
             parts[old] = [(whole(old.shape), old)]
             continue
         parts[old] = []
         for own in boxes:
             chosen = [
-                None if needed is None else next(p for p in parts[source] if _holds(p[0], needed))
+                None if needed is None else next(p for p in parts[source] if holds(p[0], needed))
                 for source, needed in zip(old.inputs, _needs(old, own))
             ]
             held = [part[0] if part else None for part in chosen]
             inputs = [part[1] for part in chosen if part]
-            new = Node(extent(own), old.dtype, Shifted(old, own, held), inputs)
+            new = Node(extent(own[: old.rank]), old.dtype, Shifted(old, own, held), inputs)
             new.origin, new.flags = old.origin, old.flags
             parts[old].append((own, new))
-    return parts[node][0][1] if node.data is None else cut(node, box)
+    return {n: parts[n][0][1] if n.data is None else cut(n, box) for n, box in ends.items()}
 
 
 def _needs(node: Node, box: Box) -> Sequence[Box | None]:
     assert node.tile_op is not None
-    return node.tile_op.needs(box + whole(node.tile_op.inner))
+    return node.tile_op.needs(in_domain(node, box))
 
 
-def _holds(outer: Box, box: Box) -> bool:
+def in_domain(node: Node, box: Box) -> Box:
+    assert node.tile_op is not None
+    return box + whole(node.tile_op.inner) if len(box) == node.rank else box
+
+
+def holds(outer: Box, box: Box) -> bool:
     return overlap(outer, box) == box
 
 
