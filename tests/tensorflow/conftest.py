@@ -3,10 +3,13 @@
 TensorFlow's threads do not survive a fork, and its import would slow every other test's budget.
 """
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# TensorFlow turns oneDNN on for newer CPUs only, and cannot differentiate dilations without it.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def pytest_ignore_collect(collection_path, config):

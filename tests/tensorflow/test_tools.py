@@ -1,6 +1,8 @@
 """`fullres estimate` and `fullres verify` on unedited TensorFlow scripts, and `fullres doctor`."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -176,3 +178,28 @@ def test_the_doctor_trains_a_step():
     (finding,) = tensorflow_check.examine(torch.device("cpu"))
     assert not finding.is_problem, finding.text
     assert finding.facts["ops_tiled"] > 0
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("known")
+def test_estimate_ends_the_step_of_a_graph_from_a_file(answer, tmp_path):
+    saving = SESSION.partition("tf.gfile")[0] + "tf.train.export_meta_graph('graph.meta')"
+    subprocess.run([sys.executable, "-c", saving, "0"], cwd=tmp_path, check=True)
+    script = """
+import numpy as np, tensorflow.compat.v1 as tf
+tf.disable_v2_behavior()
+tf.train.import_meta_graph("graph.meta")
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    while True:
+        session.run("Adam", {"Placeholder:0": np.ones((1, 512, 512, 1))})
+"""
+    assert answer("estimate", script, 0)["peak_bytes"] >= 3 * 64 * MIB
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("known")
+def test_verify_swaps_on_a_gpu(answer):
+    found = answer("verify --tile 64KiB", SESSION, 64)
+    assert found["verdict"] == "same"
+    assert found["swapped_bytes"] >= MIB

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from ..dispatch import torch_private
 from ..dispatch.front_end import as_backward_pass
 from ..dispatch.session import Session
@@ -20,8 +22,9 @@ from .tf_private import EagerTensor, tf
 from .values import Value
 from .virtual_tensor import VirtualTensor, hand_over, real, value_of
 
-_WIDEST_ITEM = 8  # bytes
-_GROWTH = 16  # A first layer's result may be this much larger than its input.
+_FEW = 64  # An op on fewer elements is not worth a closer look.
+# A layer's result may be this much larger than an image, which has few channels.
+_GROWTH, _COLOURS = 16, 4
 
 
 class EagerOps:
@@ -34,24 +37,25 @@ class EagerOps:
 
     def wants(self, op_type: str, arguments: Sequence[Any]) -> bool:
         """Return whether an op should come to `run`. Every eager op passes here."""
-        count = 0
+        count, largest = 0, None
         for argument in arguments:
             kind = type(argument)
-            if kind is EagerTensor:
-                count = max(count, tf_private.count_of(argument))
-            elif kind is VirtualTensor:
+            if kind is EagerTensor or kind is np.ndarray:
+                size = tf_private.count_of(argument) if kind is EagerTensor else argument.size
+                if size > count:
+                    count, largest = size, argument
+            elif kind is VirtualTensor or (_is_nested(argument) and self.wants(op_type, argument)):
                 return True
-            elif kind in (list, tuple) and argument and not isinstance(argument[0], (int, float)):
-                if self.wants(op_type, argument):
-                    return True
-            elif hasattr(argument, "__array_interface__"):
-                count = max(count, argument.size)
         if op_type not in TRANSLATIONS:
             return op_type in DRAWS and (self._is_short or bool(VirtualTensor.alive))
-        if _may_be_large(op_type):
-            return self._is_pressed(_GROWTH * _WIDEST_ITEM * count, op_types.is_layer(op_type))
-        nbytes = _WIDEST_ITEM * count
-        return nbytes >= smallest_concern(self.session) and self._is_pressed(nbytes, False)
+        grows = _may_be_large(op_type)
+        if largest is None or (count < _FEW and not grows):
+            return False
+        dtype = largest.dtype
+        nbytes = count * (dtype.size if type(largest) is EagerTensor else dtype.itemsize)
+        if grows:
+            nbytes *= _GROWTH if min(largest.shape[1:], default=0) <= _COLOURS else 2
+        return self._is_pressed(op_type, nbytes)
 
     def run(self, op_type: str, inputs: Sequence[Any], attrs: Any, outputs: int) -> list[Any]:
         placement = Placement(self.session, engine_of(self.session))
@@ -88,17 +92,18 @@ class EagerOps:
             most = engine_of(self.session).comfortable
             return [real(each) if _size_of(each) <= most else each for each in gradients]
 
-    def _is_pressed(self, nbytes: int, is_layer: bool) -> bool:
-        if self._is_short:
-            return True
-        if not is_layer and nbytes < smallest_concern(self.session):
+    def _is_pressed(self, op_type: str, nbytes: int) -> bool:
+        is_large, is_layer = nbytes >= smallest_concern(self.session), op_types.is_layer(op_type)
+        if not is_large and not is_layer:
             return False
         engine = engine_of(self.session)
-        if not engine.backend.is_host:
-            return is_layer
+        if not engine.backend.is_host and (op_types.is_spatial(op_type) or (is_layer and is_large)):
+            return True
         if engine.forced:
             self._has_layers = self._has_layers or is_layer or tf_private.is_recording()
-            return self._has_layers and nbytes >= engine.large
+            return self._has_layers and is_large
+        if self._is_short or not engine.backend.is_host:
+            return self._is_short and is_large
         # What a tape holds in TensorFlow's memory never spills, so the engine takes over early.
         limit, self._unseen = engine.pool.limit, self._unseen + nbytes
         if self._unseen >= limit // 16:
@@ -113,6 +118,11 @@ class EagerOps:
 @cache
 def _may_be_large(op_type: str) -> bool:
     return op_types.is_layer(op_type) or op_types.may_grow(op_type)
+
+
+def _is_nested(argument: Any) -> bool:
+    """Return whether an argument is a list that may hold tensors, unlike one of strides."""
+    return type(argument) in (list, tuple) and bool(argument) and type(argument[0]) is not int
 
 
 def _size_of(tensor: Any) -> int:

@@ -35,6 +35,7 @@ class Function:
         self.session, self.name = session, name
         self.route = GraphRoute(session, Schedule(read_function(name)))
         schedule, self._resources = self.route.schedule, _EagerResources()
+        self._is_forward = name.startswith("__forward")  # It returns its activations to a tape.
         self._seeded = [i for i in schedule.instructions if i.kernel and is_seeded(i.kernel)]
         self._plain_calls = Counter[tuple[Any, ...]]()  # by their shapes, if any op is seeded
         self._tensors = [
@@ -54,12 +55,13 @@ class Function:
         fetched = self._fetch_inputs(inputs)
         tensors += [tensor for batch in fetched.values() for tensor in batch]
         shapes = tuple(map(tf_private.shape_of, tensors))
+        is_virtual = is_virtual or (self._is_forward and not route.leaves_room())
         if is_virtual or not route.has_fitted(shapes):
             arguments = list(map(value_of, inputs))
             given = {each: list(map(Value.of_eager, batch)) for each, batch in fetched.items()}
             with Gate.of(self.session).closed():
                 fits = not is_virtual and route.fits(shapes, arguments, given)
-                if not fits:
+                if not fits or (self._is_forward and not route.leaves_room()):
                     del fetched, tensors
                     return self._interpret(arguments, given)
         self._note_plain_call(shapes)

@@ -15,6 +15,7 @@ import torch
 
 from ..compat.patch import wrapped
 from ..devices.registry import HOST, has_accelerator, is_host
+from ..diagnostics.warn import WarnOnce
 from ..dispatch.session import Session
 from . import tf_private
 from .tf_private import CONTEXT, tf
@@ -25,9 +26,15 @@ _declined: WeakSet[Session] = WeakSet()  # Their programs have told TensorFlow t
 
 def device_for(session: Session) -> torch.device:
     """Return the device on which TensorFlow's large ops are to run."""
-    if session.settings.device is not None:
-        return session.settings.device
-    return torch.device("cuda") if session not in _declined and has_accelerator() else HOST
+    device = session.settings.device
+    if device is None:
+        device = torch.device("cuda") if session not in _declined and has_accelerator() else HOST
+    if not is_host(device) and tf_private.holds_a_gpu():
+        WarnOnce(
+            "TensorFlow started before the budget, and has probably taken most of the GPU's "
+            "memory. Enter the budget before TensorFlow's first op, or use `fullres run`."
+        ).give()
+    return device
 
 
 @contextmanager

@@ -240,7 +240,7 @@ def needed_ops(
             found.add(op)
             wanted += [tensor.op for tensor in op.inputs if tensor.name not in fed]
             wanted += op.control_inputs
-    return [op for op in graph.get_operations() if op in found]
+    return sorted(found, key=tf_private.creation_order)
 
 
 def _must_compile(attrs: Any) -> bool:

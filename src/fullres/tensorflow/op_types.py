@@ -54,6 +54,8 @@ _is_container = _matching(r"TensorList|^TensorArray.*(V3|WithShape)$|^Stack.*V2$
 # A layer is an op that makes a graph a network.
 is_layer = _matching(r"^(Depthwise)?Conv\d|^(Batch)?MatMul|^Einsum|^(Max|Avg)Pool|^FusedBatchNorm")
 is_convolution = _matching(r"^(Depthwise)?Conv\d")
+# These go to a GPU at any size, since TensorFlow's CPU kernels lack some of their layouts.
+is_spatial = _matching(r"^(Depthwise)?Conv\d|^(Max|Avg)Pool|^FusedBatchNorm")
 is_gradient = _matching(r"Grad(V\d)?$|BackpropFilter")
 is_write = _matching(
     r"^Assign|^(Resource)?(Sparse)?Apply|^ResourceScatter|StridedSliceAssign$|CountUpTo$"

@@ -62,6 +62,21 @@ class GraphRoute:
     def has_fitted(self, shapes: tuple[Any, ...]) -> bool:
         return shapes in self._fitting
 
+    def leaves_room(self) -> bool:
+        """Return whether a tape's backward pass will still have room after this forward call.
+
+        The tape holds every activation in TensorFlow's memory, beside those of its other calls.
+        """
+        engine = self.session.engine
+        if engine is None or self._reference is None or not engine.backend.is_host:
+            return True
+        pool, peak = engine.pool, self._reference[1]
+        if peak.largest < large_size(engine) or pool.probe.used() + 2 * peak.nbytes <= pool.limit:
+            return True
+        with self.session.working("a graph"):
+            host_memory.trim(engine)
+        return 2 * (pool.held + peak.nbytes) <= pool.limit
+
     def fits(
         self, shapes: tuple[Any, ...], arguments: Sequence[Any],
         given: Mapping[Instruction, list[Value]],
@@ -79,11 +94,12 @@ class GraphRoute:
 
     def _fits(self, arguments: Sequence[Any], given: Mapping[Instruction, list[Value]]) -> bool:
         engine = engine_of(self.session)
-        if self.schedule.has_layers and not engine.backend.is_host:
+        on_gpu = not engine.backend.is_host
+        if on_gpu and any(op_types.is_spatial(op.type) for op in self.schedule.all_ops()):
             return False
         values = [v for group in (arguments, *given.values()) for a in group for v in elements(a)]
         sizes = [value.nbytes for value in values]
-        if self._reference is not None and not engine.forced:
+        if self._reference is not None and not (engine.forced or on_gpu):
             # Inference takes as long as a small step. Attention grows with the square.
             before, known = self._reference
             growth = max([1, *[now / max(then, 1) for now, then in zip(sizes, before)]])
@@ -97,18 +113,18 @@ class GraphRoute:
             host_memory.exempt(self.session, engine, self._graph_bytes(peak))
         if peak.largest < large_size(engine):
             return True
+        if on_gpu:
+            return not (engine.forced or self.schedule.has_layers)
         return not engine.forced and self._has_room(engine, peak.nbytes)
 
     def _graph_bytes(self, peak: PlainPeak) -> int:
         """Return about what TensorFlow holds for the graph's definition and its executors."""
-        ops = [each.op for each in self.schedule.instructions]
+        ops = list(self.schedule.all_ops())
         # A session keeps the initial values of the weights, but not of their slots, as constants.
         constants = peak.variables // 2 if any(op.in_session for op in ops) else 0
         return constants + _OP_BYTES * len(ops)
 
     def _has_room(self, engine: Engine, nbytes: float) -> bool:
-        if not engine.backend.is_host:
-            return True
         with self.session.working("a graph"):
             host_memory.trim(engine)
             return _MARGIN * nbytes <= engine.pool.limit - engine.pool.held

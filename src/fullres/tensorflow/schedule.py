@@ -6,6 +6,7 @@ op with state that depends on it.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,12 +107,16 @@ class Schedule:
         is_free = variable is not None and not {variable, None} & self._written
         return () if is_free else (barrier,)
 
+    def all_ops(self) -> Iterator[GraphOp]:
+        """Yield the ops, with those in branches and loops."""
+        for instruction in self.instructions:
+            yield instruction.op
+            for body in instruction.bodies:
+                yield from body.all_ops()
+
     @property
     def has_state(self) -> bool:
-        return any(
-            each.op.role is Role.STATEFUL or any(body.has_state for body in each.bodies)
-            for each in self.instructions
-        )
+        return any(op.role is Role.STATEFUL for op in self.all_ops())
 
 
 def _variable_of(op: GraphOp) -> Any:

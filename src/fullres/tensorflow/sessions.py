@@ -121,7 +121,7 @@ class SessionCall:
     @cached_property
     def _has_obstacle(self) -> bool:
         """Return whether only TensorFlow can run the call. Warn, unless it will raise an error."""
-        for op in (each.op for each in self.route.schedule.instructions):
+        for op in self.route.schedule.all_ops():
             if op.type == "Placeholder" and op.role is not Role.ARGUMENT:
                 return True
             if _BOUND_TO_ONE_CALL.search(op.type):
@@ -162,7 +162,8 @@ class _SessionResources:
         self.copies = _copies.setdefault(self.graph, {})
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
-        return any(type(value) is Handle for value in inputs)
+        calls = "f" in instruction.op.attrs  # Only the session knows that function.
+        return calls or any(type(value) is Handle for value in inputs)
 
     def fetch(self, feeds: dict[str, Any], fetches: list[str], targets: list[str]) -> list[Any]:
         feeds = {**self.small_feeds, **feeds}

@@ -189,6 +189,10 @@ def graph_function_stacks(graph: Any, name: str) -> dict[str, list[tuple[str, in
     return {op.name: stack_of(op) for op in body.get_operations()} if body else {}
 
 
+def creation_order(op: Any) -> int:
+    return op._id
+
+
 def stack_of(op: Any) -> list[tuple[str, int]]:
     return [(frame[0], frame[1]) for frame in op.traceback or ()]
 
@@ -250,6 +254,11 @@ def default_config() -> Any:
 def has_started(context: Any) -> bool:
     """Return whether eager execution has made its devices, which are fixed from then on."""
     return context._context_handle is not None
+
+
+def holds_a_gpu() -> bool:
+    context = _context.context()
+    return has_started(context) and bool(context.list_logical_devices("GPU"))
 
 
 def physical_device(name: str, kind: str) -> Any:

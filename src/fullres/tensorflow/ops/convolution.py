@@ -25,9 +25,9 @@ class ConvGeometry:
         ends = padding_of(attrs, space, reach, self.stride)
         self.padding = [min(pair) for pair in ends]
         self.uneven = [(a - both, b - both) for (a, b), both in zip(ends, self.padding)]
-        self.unread = [
-            (n + sum(pair) - k) % step for n, pair, k, step in zip(space, ends, reach, self.stride)
-        ]
+        spare = [n + sum(pair) - k for n, pair, k in zip(space, ends, reach)]
+        self.outputs = [n // step + 1 for n, step in zip(spare, self.stride)]
+        self.unread = [n % step for n, step in zip(spare, self.stride)]
 
     def options(self, transposed: bool = False) -> tuple[Any, ...]:
         beyond = self.unread if transposed else [0] * len(self.unread)
@@ -50,12 +50,10 @@ def convolve(attrs: Attrs, x: Tensor, filters: Tensor) -> Tensor:
 def input_gradient(attrs: Attrs, sizes: Static, filters: Tensor, grad: Tensor) -> Tensor:
     expect(grad.is_floating_point() and len(sizes) == grad.dim(), "its sizes or types are unusual")
     geometry = ConvGeometry(attrs, integers(sizes), filters.shape)
+    expect(spatial(attrs, grad.shape) == geometry.outputs, "its sizes do not match")
     options = geometry.options(transposed=True)
-    x = cropped(
-        aten.convolution(marked(attrs, grad), _weight(filters), None, *options), geometry.uneven
-    )
-    expect(list(x.shape[2:]) == spatial(attrs, integers(sizes)), "its sizes do not match")
-    return from_torch(attrs, x)
+    x = aten.convolution(marked(attrs, grad), _weight(filters), None, *options)
+    return from_torch(attrs, cropped(x, geometry.uneven))
 
 
 @translates("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", static=[1])

@@ -175,16 +175,20 @@ class TensorFlowStep:
         )
 
     def _in_session(self, session: Any, names: Sequence[Any], run: Callable[[], Any]) -> Any:
-        if self._is_busy or not self._holders:
+        if self._is_busy:
             return run()
-        if (key := (id(session.graph), *names)) not in self._is_step:
+        if (key := (id(session.graph), bool(self._holders), *names)) not in self._is_step:
             ops = read_session(session.graph, *names).ops
-            self._is_step[key] = any(_SCOPE in op.name and op_types.is_write(op.type) for op in ops)
+            # A graph that was read from a file has no copies, but its optimiser still shows.
+            sign = _SCOPE if self._holders else "Apply"
+            writes = [op for op in ops if op_types.is_write(op.type)]
+            self._is_step[key] = any(sign in op.name or sign in op.type for op in writes)
         if not self._is_step[key]:
             return run()
         self._call(self._before, session)
         results = run()
-        self._call(lambda _: self._filled(session) and self._after(session), session)
+        if not self._holders or self._filled(session):
+            self._call(self._after, session)
         return results
 
 
