@@ -67,7 +67,7 @@ def folder_of(name):
 
 
 def test_every_folder_has_a_layer():
-    assert set(map(folder_of, modules())) <= set(DEPTH)
+    assert set(map(folder_of, modules())) == set(DEPTH)
 
 
 def test_imports_point_down():

@@ -11,8 +11,8 @@ class Objective:
     title: str
     batch: Callable
     """From the side of an image or a volume: the input, and then its targets."""
-    loss: Callable
-    """From the model and the batch."""
+    loss: Callable | str
+    """From the model and the batch, or Keras's name for it."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Architecture:
     """From the side, since some models are built for one size."""
     objective: Objective
     side: int
-    """Where plain PyTorch needs a little over 3 GiB."""
+    """Where a plain step needs a little over 3 GiB."""
     tiny: int = 64
     """Where it is compared in float64."""
     note: str = ""

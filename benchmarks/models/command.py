@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 import json
 import multiprocessing
+import os
 import time
 import traceback
 import warnings
@@ -17,7 +18,7 @@ from .. import machine
 from ..page import BEGIN, END, has_markers
 from ..trial import OutOfTime, perform
 from . import exactness, memory, page
-from .catalogue import CATALOGUE, LIBRARIES, group_of
+from .catalogue import CATALOGUE, KERAS, LIBRARIES, group_of
 
 PARTS = ("exact", "plain", "budgeted")
 _ROOT = Path(__file__).parent
@@ -71,7 +72,7 @@ def _parse(argv):
     try:
         args.libraries = {name: _library(name) for name in args.models if args.parts}
     except PackageNotFoundError as error:
-        parser.error(f"{error.name} is not installed: pip install -e '.[dev]'")
+        parser.error(f"{error.name} is not installed: pip install -e '.[dev,test-tensorflow]'")
     return args
 
 
@@ -125,11 +126,16 @@ def _trial(args, name, part, record):
 def _measure(trial):
     warnings.simplefilter("ignore")
     architecture = CATALOGUE[trial.name]
+    exact, peak = exactness.measure, memory.measure
+    if group_of(trial.name) == KERAS:
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+        from .in_keras import measure_exactness as exact
+        from .in_keras import measure_memory as peak
     try:
         if trial.part == "exact":
-            result = exactness.measure(architecture)
+            result = exact(architecture)
         else:
-            result = memory.measure(architecture, trial.side, trial.budget, trial.spill_dir)
+            result = peak(architecture, trial.side, trial.budget, trial.spill_dir)
     except Exception as error:
         traceback.print_exc()
         return {"failure": f"{type(error).__name__}: {error}", "crashed": True}

@@ -22,9 +22,14 @@ def measure(architecture):
             want = _step(architecture, model, batch)
         for name, buffer in buffers.items():
             model.get_buffer(name).copy_(buffer)
-        tile = max(_SMALLEST_TILE, min(sum(sizes.values()) // _TILES, max(sizes.values()) // 4))
-        with fullres.budget("2GiB", device="cpu", tile=tile) as run:
-            got = _step(architecture, model, batch)
+        return compare(want, lambda: _step(architecture, model, batch), list(sizes.values()))
+
+
+def compare(want, step, sizes):
+    """Runs `step` with tiles that suit activations of these sizes, against its plain results."""
+    tile = max(_SMALLEST_TILE, min(sum(sizes) // _TILES, max(sizes) // 4))
+    with fullres.budget("2GiB", device="cpu", tile=tile) as run:
+        got = step()
     report = run.report()
     error, worst = largest_error(got, want)
     gradients = [tensor for name, tensor in want.items() if name.endswith(".grad")]

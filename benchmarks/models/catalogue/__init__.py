@@ -1,14 +1,23 @@
 """The architectures, by library. Each imports its library only when it is built."""
 
-from . import all_pairs, from_monai, from_smp, from_timm, from_torchvision, from_transformers
+from . import (
+    all_pairs,
+    from_keras,
+    from_monai,
+    from_smp,
+    from_timm,
+    from_torchvision,
+    from_transformers,
+)
 
-ALL_PAIRS = "all-pairs"
+ALL_PAIRS, KERAS = "all-pairs", "keras"
 GROUPS = {
     "torchvision": from_torchvision.ARCHITECTURES,
     "timm": from_timm.ARCHITECTURES,
     "monai": from_monai.ARCHITECTURES,
     "smp": from_smp.ARCHITECTURES,
     "transformers": from_transformers.ARCHITECTURES,
+    KERAS: from_keras.ARCHITECTURES,
     ALL_PAIRS: all_pairs.ARCHITECTURES,
 }
 CATALOGUE = {f"{group}.{entry.name}": entry for group in GROUPS for entry in GROUPS[group]}
@@ -19,6 +28,7 @@ LIBRARIES = {
     "monai": ("monai", "monai"),
     "smp": ("segmentation_models_pytorch", "segmentation-models-pytorch"),
     "transformers": ("transformers.modeling_utils", "transformers"),
+    KERAS: ("numpy", "keras"),  # TensorFlow would not survive the fork
     ALL_PAIRS: ("torchvision", "torchvision"),
 }
 
