@@ -37,6 +37,19 @@ def count(text: str) -> int:
     return int(text)
 
 
+def add_source(parser: argparse.ArgumentParser, repository: str, landmark: str) -> None:
+    """Add the flag for a tool that PyPI lacks. Its folder is known by the file `landmark`."""
+
+    def folder(text: str) -> Path:
+        if not Path(text, landmark).is_file():
+            raise argparse.ArgumentTypeError(f"{text} has no {landmark}, as {repository} has")
+        return Path(text).resolve()
+
+    parser.add_argument(
+        "--source", type=folder, required=True, metavar="FOLDER", help=f"your copy of {repository}"
+    )
+
+
 def size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)[x×](\d+)", text)
     if not match or min(map(int, match.groups())) < 64:

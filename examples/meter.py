@@ -33,9 +33,12 @@ class Meter:
 
     def step(self, *facts: str) -> None:
         self.steps += 1
+        self.lap(f"step {self.steps}", *facts)
+
+    def lap(self, *facts: str) -> None:
         seconds, cpu = time.perf_counter() - self.began, time.process_time() - self.cpu_began
         times = f"{seconds:.1f} s ({cpu:.1f} s of CPU)"
-        print(f"step {self.steps}", *facts, times, sep="  ", flush=True)
+        print(*facts, times, sep="  ", flush=True)
         self.start()
 
     def finish(self) -> None:

@@ -36,6 +36,15 @@ class Example:
     # run in a temporary folder, which `{folder}` stands for in the variables.
     command: str = ""
     variables: dict[str, str] = field(default_factory=dict)
+    python: str = ""  # the only version of Python that the packages are made for
+    # These come without their requirements, most of which training never imports.
+    alone: tuple[str, ...] = ()
+
+
+def with_old_tensorflow(script: str, *pip: str, alone: tuple[str, ...] = ()) -> Example:
+    """These tools need Keras 2, and 2.10 is the last TensorFlow for a GPU on native Windows."""
+    pip = "tensorflow==2.10.*", "numpy<1.24", *pip
+    return Example(script, "2GiB", pip, python="3.10", alone=alone)
 
 
 EXAMPLES = {
@@ -69,6 +78,22 @@ EXAMPLES = {
             "nnUNet_def_n_proc": "1",
         },
     ),
+    "deeplabcut-tf": with_old_tensorflow(
+        "train_deeplabcut_tf.py", "deeplabcut[tf]==2.3.11", "opencv-python<4.12"
+    ),
+    "dannce-tf": with_old_tensorflow(
+        "train_dannce_tf.py",
+        *["attrs", "imageio[ffmpeg]", "matplotlib", "opencv-python-headless<4.12", "pyyaml"],
+        "scikit-image",
+    ),
+    "faster-rcnn-tf": with_old_tensorflow(
+        "train_faster_rcnn_tf.py",
+        *["gin-config", "lvis", "matplotlib", "opencv-python<4.12", "pandas", "pycocotools"],
+        *["pyyaml", "scipy", "tensorflow-addons==0.19.*", "tensorflow-io==0.27.*", "tf-slim"],
+        "typeguard<3",
+        alone=("tf-models-official==2.10.*",),
+    ),
+    "pspnet-tf": with_old_tensorflow("train_pspnet_tf.py", "scipy"),
     "deeplabcut": Example("train_deeplabcut.py", "1GiB", ("deeplabcut>=3.0,<4",)),
     "dannce": Example("train_dannce.py", "2GiB", ("keras>=3",)),
     "faster-rcnn": Example("train_faster_rcnn.py", "2GiB", ("timm", "torchvision")),
@@ -122,12 +147,16 @@ def create_with_venv(example: Example, folder: Path) -> None:
 def install(example: Example, folder: Path) -> Path:
     """Return the environment's Python. A broken install has no receipt, and is done again."""
     python, receipt = interpreter(example, folder), folder / "installed.json"
-    wanted = json.dumps([example.pip, example.conda, str(HERE), sys.executable])
+    wanted = json.dumps([example.pip + example.alone, example.conda, str(HERE), sys.executable])
     if receipt.is_file() and receipt.read_text() == wanted:
         return python
+    if example.python not in ("", "{}.{}".format(*sys.version_info)):
+        sys.exit(f"{example.script} needs Python {example.python}. Run this script with that one.")
     print(f"Installing into {folder}. This takes a few minutes, once.", file=sys.stderr)
     (create_with_conda if example.conda else create_with_venv)(example, folder)
     call(python, "-m", "pip", "install", "--editable", HERE.parent, *example.pip)
+    if example.alone:
+        call(python, "-m", "pip", "install", "--no-deps", *example.alone)
     receipt.write_text(wanted)
     return python
 

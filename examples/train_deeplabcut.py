@@ -11,15 +11,12 @@ import argparse
 import sys
 from pathlib import Path
 
-import cv2
 import deeplabcut
 import flags
-import numpy as np
-import pandas as pd
 import yaml
 from deeplabcut.core.engine import Engine
 from deeplabcut.generate_training_dataset.metadata import get_shuffle_engine
-from deeplabcut.utils.auxiliaryfunctions import edit_config
+from deeplabcut_project import generate_project
 from meter import Meter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -35,38 +32,6 @@ VERSION_2_NETWORK = {
     "model.backbone.model_name": "resnet50",
     "model.backbone.freeze_bn_stats": True,
 }
-PARTS, FRAMES, SCORER = [f"part{number}" for number in range(14)], 3, "generated"
-
-
-def generate_project(folder: Path, size: tuple[int, int]) -> Path:
-    """Coloured dots as body parts: two frames to train on, and one to test on."""
-    rng = np.random.default_rng(0)
-    points = rng.uniform(0.2, 0.8, (FRAMES, len(PARTS), 2)) * size
-    frames = rng.integers(0, 64, (FRAMES, size[1], size[0], 3), np.uint8)
-    colours = rng.integers(64, 256, (len(PARTS), 3)).tolist()
-    video = folder / "dots.avi"
-    writer = cv2.VideoWriter(str(video), cv2.VideoWriter_fourcc(*"MJPG"), 30, size)
-    for frame, centres in zip(frames, points):
-        for centre, colour in zip(centres.round().astype(int).tolist(), colours):
-            cv2.circle(frame, centre, 8, colour, cv2.FILLED)
-        writer.write(frame)
-    writer.release()
-
-    config = Path(deeplabcut.create_new_project("dots", SCORER, [video], folder, copy_videos=True))
-    edit_config(config, {"bodyparts": PARTS, "skeleton": [], "TrainingFraction": [0.67]})
-    labelled = config.parent / "labeled-data" / video.stem
-    rows = [("labeled-data", video.stem, f"img{number}.png") for number in range(FRAMES)]
-    for (*_, name), frame in zip(rows, frames):
-        cv2.imencode(".png", frame)[1].tofile(labelled / name)
-    columns = pd.MultiIndex.from_product(
-        [[SCORER], PARTS, ["x", "y"]], names=["scorer", "bodyparts", "coords"]
-    )
-    labels = pd.DataFrame(points.reshape(FRAMES, -1), pd.MultiIndex.from_tuples(rows), columns)
-    labels.to_hdf(labelled / f"CollectedData_{SCORER}.h5", key="df_with_missing")
-    deeplabcut.create_training_dataset(
-        config, trainIndices=[[0, 1]], testIndices=[[2]], userfeedback=False, engine=Engine.PYTORCH
-    )
-    return config
 
 
 def pytorch_shuffle(config: Path, shuffle: int, convert: bool) -> int:
@@ -124,7 +89,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.project is None:
         with flags.output_folder(args.output, own_data=False) as output:
-            train(generate_project(output, args.size), 1, args)
+            train(generate_project(output, args.size, engine=Engine.PYTORCH), 1, args)
     elif args.output:
         parser.error("DeepLabCut keeps snapshots in the project: leave out --output")
     elif not args.project.is_file():
