@@ -145,6 +145,5 @@ def test_steps_at_changing_sizes_leave_nothing_behind(trainer, steps):
             readings.append((len(gc.get_objects()), psutil.Process().memory_info().rss))
             assert engine().storages.virtual_bytes == engine().pool.resident == 0
     objects, resident = np.subtract(readings[-1], readings[-2])
-    print("growth", np.diff(readings, axis=0).tolist())
     assert objects < 2000
     assert resident < 8 << 20

@@ -11,13 +11,14 @@ from ..dispatch.front_end import as_backward_pass
 from ..dispatch.session import Session
 from . import host_memory, op_types, tf_private
 from .attributes import with_defaults
-from .interpreter import joined, run_special, shapes_of
+from .interpreter import joined
 from .kernel import Kernel
 from .op_types import Role
 from .ops import TRANSLATIONS
 from .placement import Placement
 from .random_ops import DRAWS, Streams
 from .routing import engine_of, smallest_concern
+from .special_ops import run_special, shapes_of
 from .tf_private import EagerTensor, tf
 from .values import Value
 from .virtual_tensor import VirtualTensor, hand_over, real, value_of

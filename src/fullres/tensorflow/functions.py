@@ -10,6 +10,7 @@ from weakref import finalize
 from ..dispatch.session import Session
 from . import op_types, tf_private
 from .attributes import RESOURCE, VARIANT
+from .dataset_loops import fold_dataset_loops
 from .graph import read_function
 from .interpreter import Call, Interpreter
 from .op_types import Role
@@ -33,7 +34,7 @@ class Function:
 
     def __init__(self, session: Session, name: str) -> None:
         self.session, self.name = session, name
-        self.route = GraphRoute(session, Schedule(read_function(name)))
+        self.route = GraphRoute(session, Schedule(fold_dataset_loops(read_function(name))))
         schedule, self._resources = self.route.schedule, _EagerResources()
         self._is_forward = name.startswith("__forward")  # It returns its activations to a tape.
         self._seeded = [i for i in schedule.instructions if i.kernel and is_seeded(i.kernel)]

@@ -63,10 +63,10 @@ def forwarding(name: str, inputs: Sequence[Output], controls: Iterable[GraphOp] 
     return GraphOp(name, "IdentityN", Role.FORWARD, types, list(inputs), list(controls))
 
 
-def read_function(name: str) -> Subgraph:
-    """Return the graph of a function that eager code calls."""
+def read_function(name: str, prefix: str = "") -> Subgraph:
+    """Return the graph of a function that eager code calls, with a prefix to its ops' names."""
     library = Library(tf_private.function_def, cache(tf_private.function_stacks()))
-    return _Reader(library).function(name, "", False)
+    return _Reader(library).function(name, prefix, False)
 
 
 def read_session(

@@ -8,28 +8,22 @@ the small ops that lead up to them come last, after everything that could run ou
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from heapq import heappop, heappush
-from math import prod
 from operator import is_
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from ..dispatch import torch_private
 from ..dispatch.front_end import as_backward_pass
 from ..dispatch.session import Session
-from . import dilation, host_memory, op_types
-from .containers import Containers, OptionalValue, TensorList
-from .dilation import Scattered
-from .graph import constant_of
-from .kernel import Kernel
+from . import dataset_loops, host_memory, op_types
 from .op_types import READ, Role
 from .placement import Placement
 from .random_ops import DRAWS, Streams
 from .read_ahead import Gate
 from .schedule import Instruction, Schedule
-from .tf_private import tf
-from .values import DEAD, Handle, Value
+from .special_ops import as_constants, cached_shapes, constant, merge, run_special
+from .values import DEAD, Value
 
 _FOLDED = 256  # Results of constants are kept from run to run, up to this many bytes.
 Call = tuple[Instruction, list[Any]]  # with its inputs
@@ -108,6 +102,10 @@ class Interpreter:
             while _is_true(self.run(bodies[0], list(inputs))[0].array()):
                 inputs[:] = self.run(bodies[1], inputs)
             return inputs
+        if op.type == op_types.DATASET_LOOP:
+            dataset_loops.restart_streams(bodies, self.resources.streams)
+            gate = Gate.of(self.placement.session)
+            return dataset_loops.run(instruction, inputs, self.run, gate)
         count = op.attrs["variables"]
         constants = inputs[count:]
         while True:
@@ -205,7 +203,7 @@ class _Execution:
         role, inputs = op.role, [values[place] for place in instruction.inputs]
         results: list[Any] | None
         if role is Role.MERGE:
-            results = _merge(inputs)
+            results = merge(inputs)
             if results[0] is DEAD:
                 self.dead.add(instruction.number)
         elif any(value is DEAD for value in inputs) or (
@@ -218,9 +216,9 @@ class _Execution:
         elif role is Role.ARGUMENT:
             results = [values[place] for place in instruction.outputs[:1]]
         elif role is Role.CONSTANT:
-            results = instruction.cached = instruction.cached or _constant(instruction)
+            results = instruction.cached = instruction.cached or constant(instruction)
         elif role is Role.SHAPE:
-            results = _shapes(instruction, inputs)
+            results = cached_shapes(instruction, inputs)
         elif (results := self._compute(instruction, inputs, may_wait)) is None:
             return
         self._complete(instruction, results)
@@ -266,7 +264,7 @@ class _Execution:
             return None
         results = placement.in_tensorflow(kernel, inputs)
         if all(v.is_constant for v in inputs) and all(0 < v.nbytes <= _FOLDED for v in results):
-            instruction.cached = inputs, _as_constants(results)
+            instruction.cached = inputs, as_constants(results)
         return results
 
     def _puts_off(self, instruction: Instruction, inputs: list[Any]) -> bool:
@@ -342,76 +340,6 @@ class _Execution:
                 # A shape is read at once, or its tensor would be kept until the backward pass.
                 is_shape = self.instructions[number].op.role is Role.SHAPE
                 heappush(self.ready, -number if is_shape else number)
-
-
-def run_special(placement: Placement, kernel: Kernel, inputs: list[Any]) -> list[Any] | None:
-    """Run an op on containers or in a dilated convolution, and return its results.
-
-    For any other op, make the inputs plain values and return None.
-    """
-    if kernel.type == "EnsureShape" and hasattr(inputs[0], "shape"):
-        is_met = tf.TensorShape(kernel.attrs["shape"]).is_compatible_with(inputs[0].shape)
-        if is_met:
-            return inputs
-    is_plain = all(type(value) in (Value, Handle) for value in inputs)
-    if (not is_plain or kernel.type == "SpaceToBatchND") and (
-        results := dilation.fold(placement, kernel, inputs)
-    ):
-        return results
-    is_container = op_types.role_of(kernel.type, False) is Role.CONTAINER
-    if is_plain and not is_container:
-        return None
-    if kernel.type != "StackPushV2":  # A stack only hands its elements back.
-        inputs[:] = [
-            plain_value(placement, v, kernel) if isinstance(v, Scattered) else v for v in inputs
-        ]
-    is_container = is_container or any(isinstance(v, (TensorList, OptionalValue)) for v in inputs)
-    if is_container and (results := Containers(placement, kernel).run(inputs)) is not None:
-        return results
-    inputs[:] = [plain_value(placement, value, kernel) for value in inputs]
-    return None
-
-
-def plain_value(placement: Placement, value: Any, kernel: Kernel | None = None) -> Any:
-    """Return a value as one tensor, for an op or a caller that knows no other form."""
-    if isinstance(value, Scattered):
-        return dilation.unfold(placement, kernel or Kernel("Identity", {}, 1), value)
-    if isinstance(value, (TensorList, OptionalValue)):
-        return Containers(placement, kernel or Kernel("Identity", {}, 1)).to_variant(value)
-    return value
-
-
-def shapes_of(op_type: str, inputs: Sequence[Any], dtype: Any) -> list[Value]:
-    """Return the results of `Shape` or one of its kin."""
-    measure: Any = {"Size": prod, "Rank": len}.get(op_type, tuple)
-    return [Value.of_array(measure(getattr(value, "shape", ())), dtype) for value in inputs]
-
-
-def _merge(inputs: list[Any]) -> list[Any]:
-    for i, value in enumerate(inputs):
-        if value is not DEAD:
-            return [value, Value.of_array(i, np.int32)]
-    return [DEAD, DEAD]
-
-
-def _constant(instruction: Instruction) -> list[Value]:
-    op = instruction.op
-    return _as_constants([Value.of_array(constant_of(op), op.types[0], is_shared=True)])
-
-
-def _as_constants(values: list[Value]) -> list[Value]:
-    for value in values:
-        value.is_constant = True
-    return values
-
-
-def _shapes(instruction: Instruction, inputs: list[Any]) -> list[Value]:
-    op, shapes = instruction.op, [getattr(value, "shape", ()) for value in inputs]
-    kept = instruction.cached
-    if kept is None or kept[0] != shapes:
-        results = shapes_of(op.type, inputs, op.types[0])
-        kept = instruction.cached = shapes, _as_constants(results)
-    return kept[1]
 
 
 def _is_true(condition: Any) -> bool:

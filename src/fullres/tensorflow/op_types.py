@@ -26,6 +26,7 @@ NEXT_ITERATIONS = {"NextIteration", "RefNextIteration"}
 BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 WHILES = {"While", "StatelessWhile"}
 FRAME = "Frame"  # stands for all the ops of one loop of TensorFlow 1
+DATASET_LOOP = "DatasetLoop"  # stands for a reduction of a data set, and the scan before it
 READ = "ReadReference"  # stands for the read of a variable of TensorFlow 1
 VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 _FORWARDS = {

@@ -16,6 +16,8 @@ from .tf_private import tf
 from .values import Value
 
 _LONGEST_CONSTANT = 1024  # bytes. A larger one is no shape, so its values do not matter.
+_MANY, _LONG_AXIS = 256, 4096  # These stand for an unknown batch size, and any other unknown size.
+_FETCHES = {"IteratorGetNext", "IteratorGetNextSync"}
 
 
 class PlainPeak(NamedTuple):
@@ -28,9 +30,11 @@ class PlainPeak(NamedTuple):
 def plain_peak(
     schedule: Schedule, arguments: Sequence[Any], given: Mapping[Instruction, list[Value]]
 ) -> PlainPeak | None:
-    """Return the peak, or None if the shapes contradict each other."""
+    """Return the peak, or None if the shapes are unknown or contradict each other."""
     copy = _Copy(given)
     kept = copy.add(schedule, [copy.stand_in(value) for value in arguments], False)
+    if copy.is_blind:
+        return None
     with tf.Graph().as_default() as graph:
         try:
             tf.graph_util.import_graph_def(copy.graph_def, name="")
@@ -61,6 +65,8 @@ class _Copy:
         self.given, self.graph_def = given, tf.compat.v1.GraphDef()
         self.graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
         self.entries: list[_Entry] = []
+        self.is_blind = False  # whether a batch has an unknown number of axes
+        self._fetched: set[str] = set()  # the optionals that hold a batch
 
     def stand_in(self, value: Any) -> str:
         """Add a tensor with the shape and the type of a value."""
@@ -96,6 +102,8 @@ class _Copy:
         op, bodies = instruction.op, instruction.bodies
         if op.type in op_types.BRANCHES:
             return [self.add(body, inputs[1:], in_loop) for body in bodies][-1]
+        if op.type == op_types.DATASET_LOOP:
+            return self._dataset_loop(instruction, inputs)
         if bodies:
             return self.add(bodies[-1], inputs, True)[-len(op.types) :]
         if op.role is Role.FORWARD or op.type == READ:
@@ -106,6 +114,8 @@ class _Copy:
             return inputs[:1] * len(op.types)
         if instruction in self.given:
             outputs = list(map(self.stand_in, self.given[instruction]))
+        elif op.type in _FETCHES or (op.type == "OptionalGetValue" and inputs[0] in self._fetched):
+            outputs = self._batch(op.attrs["output_types"], op.attrs["output_shapes"])
         elif op.role is Role.CONSTANT and op.attrs["value"].ByteSize() > _LONGEST_CONSTANT:
             shape = [dim.size for dim in op.attrs["value"].tensor_shape.dim]
             outputs = [self._placeholder(op.types[0], shape)]
@@ -118,8 +128,29 @@ class _Copy:
                 if not name.startswith("_"):
                     node.attr[name].CopyFrom(attr)
             outputs = [f"{node.name}:{i}" for i in range(len(op.types))]
+        if op.type == "IteratorGetNextAsOptional":
+            self._fetched.update(outputs)
         self.entries.append(_Entry(instruction, inputs, outputs, in_loop))
         return outputs
+
+    def _dataset_loop(self, instruction: Instruction, inputs: list[str]) -> list[str]:
+        attrs = instruction.op.attrs
+        element = self._batch(attrs["output_types"], attrs["output_shapes"])
+        for stage, body in zip(attrs["stages"], instruction.bodies):
+            state = inputs[stage.state]
+            results = self.add(body, [*state, *element, *inputs[stage.captured]], True)
+            if stage.type == "ScanDataset":
+                element = results[len(state) :]
+        return results
+
+    def _batch(self, types: list[int], shapes: list[list[int | None] | None]) -> list[str]:
+        """Add a batch that is only fetched while the graph runs, and take it to be a large one."""
+        guesses = [
+            shape and [size or (_LONG_AXIS if axis else _MANY) for axis, size in enumerate(shape)]
+            for shape in shapes
+        ]
+        self.is_blind = self.is_blind or None in shapes
+        return list(map(self._placeholder, types, guesses))
 
     def _placeholder(self, dtype: int, shape: Sequence[int] | None = None) -> str:
         node = self._node("Placeholder")

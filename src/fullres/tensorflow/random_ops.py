@@ -72,11 +72,14 @@ class Streams:
 
     def note(self, kernel: Kernel, count: int) -> int:
         """Count a draw, and return how many numbers the op had drawn before."""
-        key = kernel.name, kernel.type, *[kernel.attrs[n] for n in ("seed", "seed2", "dtype")]
+        key = _stream_of(kernel)
         self._drawn[key] = count + (before := self._drawn.pop(key, 0))
         if len(self._drawn) > _REMEMBERED:
             del self._drawn[next(iter(self._drawn))]
         return before
+
+    def forget(self, kernel: Kernel) -> None:
+        self._drawn.pop(_stream_of(kernel), None)
 
     def _of_stream(
         self, kernel: Kernel, before: int, draw: Callable[[int], Value]
@@ -96,6 +99,10 @@ class Streams:
             return found[0](start, count) if found else own
 
         return piece
+
+
+def _stream_of(kernel: Kernel) -> tuple[Any, ...]:
+    return kernel.name, kernel.type, *map(kernel.attrs.get, ("seed", "seed2", "dtype"))
 
 
 def is_seeded(kernel: Kernel) -> bool:

@@ -13,7 +13,7 @@ from ..dispatch.session import Session
 from . import op_types, tf_private
 from .attributes import REFERENCE, RESOURCE, VARIANT, is_handle
 from .graph import read_session
-from .interpreter import Call, Interpreter, plain_value
+from .interpreter import Call, Interpreter
 from .op_types import READ, Role
 from .placement import Placement
 from .random_ops import Streams, is_seeded
@@ -22,6 +22,7 @@ from .references import add_reads
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
 from .session_copy import FedCopy, empty_like, new_scope
+from .special_ops import plain_value
 from .tf_private import tf
 from .values import DEAD, Handle, Value
 

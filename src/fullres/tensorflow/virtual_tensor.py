@@ -8,8 +8,8 @@ import numpy as np
 from . import tf_private
 from .attributes import VARIANT
 from .containers import elements
-from .interpreter import plain_value
 from .placement import Placement
+from .special_ops import plain_value
 from .tf_private import EagerTensor, EagerTensorBase
 from .values import Value
 
