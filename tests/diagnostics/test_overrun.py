@@ -2,8 +2,11 @@
 
 import inspect
 import runpy
+import sys
 import time
+from types import ModuleType
 
+import numpy
 import pytest
 import torch
 
@@ -53,3 +56,16 @@ def test_tensors_that_were_there_before_are_named():
     with pytest.warns(UserWarning, match="when the budget began.*existed already"):  # noqa: SIM117
         with fullres.budget("128MiB", device="cpu"):
             weights[:9].sum()
+
+
+def test_data_that_follows_many_imports_does_not_pass_for_a_library(monkeypatch):
+    with pytest.warns(UserWarning, match="over the budget of 128 MiB"):  # noqa: PT031, SIM117
+        with fullres.budget("128MiB", device="cpu"):
+            for number in range(4000):
+                monkeypatch.setitem(sys.modules, f"light_module_{number}", ModuleType("light"))
+            while Session.current.host.probe._modules < len(sys.modules):
+                time.sleep(0.01)
+            pixels = numpy.ones(300 << 20, numpy.uint8)
+            with pytest.raises(fullres.BudgetError, match="own arrays"):
+                torch.ones(100_000).sum()
+            del pixels

@@ -95,6 +95,11 @@ class ProcessProbe:
         highest = high_water - self._files if high_water > self._high_water else resident
         return resident - floor, max(self._peak, resident - floor, highest - floor)
 
+    def settle_imports(self) -> None:
+        """Close the account of imports that have ended, or later data would pass as theirs."""
+        if len(sys.modules) > self._modules:
+            self.used()
+
     def _floor_at(self, resident: int) -> int:
         """Return the baseline. Libraries are outside the budget, also those imported in it."""
         imported = max(0, len(sys.modules) - self._modules)

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from typing import NamedTuple
 
 from ..devices.cpu import ProcessProbe
@@ -84,6 +85,8 @@ class OverrunWatch:
                 return
             if host is None or not isinstance(host.probe, ProcessProbe):
                 continue
+            if not session.is_busy and not _is_importing(program):
+                host.probe.settle_imports()
             limit = engine.pool.limit if engine else session.settings.limit.nbytes or 0
             (now, peak), seen = host.probe.glance(), self.sighting
             # The blame only moves to a line at which memory is clearly higher than at the last.
@@ -93,3 +96,8 @@ class OverrunWatch:
     def _note(self, reading: int, thread: int, in_an_op: bool) -> None:
         frame = sys._current_frames().get(thread)
         self.sighting = _Sighting(reading, users_line("", frame), library_call(frame), in_an_op)
+
+
+def _is_importing(thread: int) -> bool:
+    frames = walk_stack(sys._current_frames().get(thread))
+    return any(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)

@@ -24,15 +24,16 @@ _exempt: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
 
 def exempt(session: Session, engine: Engine, nbytes: int) -> None:
-    """Count a graph's definition like a library's code, which is outside the budget.
+    """Count a graph's definition like a library, where it leaves under half of the budget.
 
     A budget that is a share of the free memory has made room for it already.
     """
     probe, before = engine.pool.probe, _exempt.get(engine, 0)
     if isinstance(probe, ProcessProbe) and session.settings.limit.nbytes and nbytes > before:
-        engine.pool.measure()
-        probe.exempt(min(nbytes - before, engine.pool.other))
-        _exempt[engine] = nbytes
+        trim(engine)
+        excess = max(0, min(nbytes - before, engine.pool.other - engine.pool.limit // 2))
+        probe.exempt(excess)
+        _exempt[engine] = before + excess
 
 
 def trim(engine: Engine) -> None:
