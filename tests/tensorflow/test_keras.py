@@ -108,3 +108,24 @@ def test_keras_2_in_graph_mode():
             return fit(model, X, Y, batch_size=2), model.get_weights()
 
     check(program, 1e-4)
+
+
+@pytest.mark.parametrize("keras", [2], indirect=True)
+def test_workers_load_no_large_batches_ahead(keras):
+    loaded, seen = [], []
+
+    class Frames(keras.utils.Sequence):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            loaded.append(index)
+            return random(1, 900, 900, 3), random(1, 900, 900, 2)
+
+    model = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(2, 1)])
+    model.compile("sgd", "mse")
+    count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(len(loaded)))
+    with fullres.budget("400MiB", device="cpu"):
+        fit(model, Frames(), workers=4, callbacks=[count])
+    assert loaded == [0, 0, 1, 2, 3]  # Keras looks at the first batch before it trains.
+    assert seen[0] <= 3

@@ -14,7 +14,7 @@ from ..dispatch.session import Session
 from . import gpu, host_memory, tf_private
 from .eager import EagerOps
 from .functions import Function
-from .read_ahead import Gate, forgetting_first_batches
+from .read_ahead import Gate, holding_keras_back
 from .session_copy import SCOPE
 from .sessions import SessionCall
 from .virtual_tensor import VirtualTensor, real
@@ -33,7 +33,7 @@ def hooking(session: Session) -> Iterator[None]:
         stack.enter_context(wrapped(*tf_private.SESSION_RUN, hooks.session_run))
         stack.enter_context(wrapped(*tf_private.SESSION_CALLABLE, hooks.session_callable))
         stack.enter_context(wrapped(*tf_private.GRAPH_EXPORT, _export_graph))
-        stack.enter_context(forgetting_first_batches())
+        stack.enter_context(holding_keras_back(session))
         stack.enter_context(host_memory.trimming(session))
         stack.enter_context(gpu.standing_in(session))
         lingering.enter_context(wrapped(*tf_private.EXECUTE, hooks.execute))

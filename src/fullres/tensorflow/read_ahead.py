@@ -10,15 +10,15 @@ from functools import partial
 from itertools import chain
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary, WeakSet, proxy
 
 from ..compat.import_hooks import when_imported
+from ..compat.patch import wrapped
+from ..devices.registry import is_host
 from ..dispatch.session import Session
-from . import tf_private
+from . import gpu, tf_private
 
-_QUIET = (
-    0.25  # seconds for which the gate must stay open, since the next step may be about to begin
-)
+_QUIET = 0.25  # seconds for which the gate must stay open, since the next step may begin soon
 _LONGEST_PAUSE = 120  # seconds
 _gates: "WeakKeyDictionary[Session, Gate]" = WeakKeyDictionary()
 
@@ -61,11 +61,7 @@ class Gate:
                     return
 
     def after_call(self, token: Any, results: Any) -> None:
-        engine = self.session.engine
-        limit = engine.pool.limit if engine else self.session.settings.limit.nbytes
-        arrays = results if isinstance(results, (list, tuple)) else [results]
-        nbytes = sum(getattr(array, "nbytes", 0) for array in arrays)
-        if limit and nbytes > limit // 8 and (engine is None or engine.backend.is_host):
+        if _is_large(self.session, results):
             self._delivered.add(token)
         else:
             self._delivered.discard(token)
@@ -84,14 +80,40 @@ class Gate:
             self._changed.notify_all()
 
 
+def _is_large(session: Session, batch: Any) -> bool:
+    """Return whether a batch takes much of a CPU's budget."""
+    engine = session.engine
+    limit = engine.pool.limit if engine else session.settings.limit.nbytes
+    nbytes = sum(getattr(array, "nbytes", 0) for array in tf_private.tf.nest.flatten(batch))
+    if not limit or nbytes <= limit // 16:
+        return False
+    return engine.backend.is_host if engine else is_host(gpu.device_for(session))
+
+
 @contextmanager
-def forgetting_first_batches() -> Iterator[None]:
-    """Make Keras 2 let go of the batch that it looks at ahead, which it keeps for all of `fit`."""
+def holding_keras_back(session: Session) -> Iterator[None]:
+    """Make Keras 2 load large batches without workers, whose queue would hold ten of them.
+
+    It also lets go of the batch that it looks at ahead, which it would keep for all of `fit`.
+    """
+    large: WeakSet[Any] = WeakSet()
+
+    def see(original: Any, adapter: Any, batch: Any) -> Any:
+        if _is_large(session, batch):
+            large.add(adapter)
+        return original(adapter, batch)
+
+    def start(original: Any, adapter: Any, source: Any, workers: int, *options: Any) -> Any:
+        return original(adapter, source, 0 if adapter in large else workers, *options)
 
     def install(patches: ExitStack, module: ModuleType) -> None:
         if place := tf_private.first_batch_reader(module):
             patches.callback(setattr, *place, vars(place[0])[place[1]])
             setattr(*place, staticmethod(_peek))
+        if loaders := tf_private.batch_loaders(module):
+            patches.enter_context(wrapped(*loaders[0], see))
+            for starter in loaders[1]:
+                patches.enter_context(wrapped(*starter, start))
 
     with ExitStack() as patches:
         for name in tf_private.DATA_ADAPTERS:

@@ -243,6 +243,14 @@ def first_batch_reader(module: Any) -> tuple[Any, str] | None:
     return (adapter, "_peek_and_restore") if hasattr(adapter, "_peek_and_restore") else None
 
 
+def batch_loaders(module: Any) -> tuple[tuple[Any, str], list[tuple[Any, str]]] | None:
+    """Return the method that sees each batch, and those that start the workers who load them."""
+    kinds = [getattr(module, f"{name}Adapter", None) for name in ("GeneratorData", "KerasSequence")]
+    if not all(hasattr(kind, "_handle_multiprocessing") for kind in kinds):
+        return None
+    return (kinds[0], "_standardize_batch"), [(kind, "_handle_multiprocessing") for kind in kinds]
+
+
 # Devices
 
 

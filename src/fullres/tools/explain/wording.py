@@ -28,7 +28,7 @@ BY_KIND = {
     ),
     Kind.ARENA_FULL: Advice(
         "{name} ran out of memory. The log does not say whether it was the GPU's or the host's.",
-        f"Its allocator prints the same words for both. {CANNOT}: it runs PyTorch code only.",
+        f"Its allocator prints the same words for both. {CANNOT}: it runs PyTorch and TensorFlow.",
         "Use a smaller input or batch, or run the PyTorch model that this one was exported from.",
     ),
     Kind.INDEX_LIMIT: Advice(
