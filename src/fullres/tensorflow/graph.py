@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 from . import op_types, tf_private
 from .attributes import Attributes, attributes_of, types_of
 from .op_types import Role
-from .tf_private import tf
-
-Stack = Sequence[tuple[str, int]]  # files and lines, the outermost first
+from .tf_private import Stack, Stacks, tf
 
 
 class Output(NamedTuple):
@@ -50,7 +48,7 @@ class Library(NamedTuple):
     """Looks up a function's definition, and the stacks of its ops, by its name."""
 
     definition: Callable[[str], Any]
-    stacks: Callable[[str], dict[str, Any]]
+    stacks: Callable[[str], Stacks]
 
 
 def argument(name: str, dtype: int) -> GraphOp:
@@ -248,7 +246,7 @@ def _must_compile(attrs: Any) -> bool:
 
 
 def _stack_in(library: Library, function: str, op: str) -> Stack:
-    return library.stacks(function).get(op, ())
+    return library.stacks(function).get(op, tuple)()
 
 
 def constant_of(op: GraphOp) -> Any:

@@ -101,7 +101,7 @@ class Hooks:
         return original(context, name)
 
     def trace(self, original: Any, *arguments: Any, **options: Any) -> Any:
-        with Gate.of(self.session).paused():
+        with Gate.of(self.session).paused(), host_memory.tracing(self.session):
             return original(*arguments, **options)
 
     def tape_gradient(self, original: Any, *arguments: Any, **options: Any) -> Any:

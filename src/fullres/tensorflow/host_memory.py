@@ -9,31 +9,50 @@ from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from ..devices.cpu import ProcessProbe, before_trim
+from ..diagnostics.warn import WarnOnce
 from ..dispatch.dispatcher import Engine
 from ..dispatch.session import Session
-from ..sizes import MIB
+from ..sizes import MIB, format_size
 from . import tf_private
 from .tf_private import tf
 
 _PIECE = 4 * MIB
 _released: list[int] = []  # the sizes of the tensors that have ended since the last trim
+_traced: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
 _exempt: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
 
-def exempt(session: Session, engine: Engine, nbytes: int) -> None:
-    """Count a graph's definition like a library, where it leaves under half of the budget.
+@contextmanager
+def tracing(session: Session) -> Iterator[None]:
+    """Note what the process grows by while TensorFlow builds a function's graph."""
+    before, known = psutil.Process().memory_info().rss, _traced.get(session, 0)
+    yield
+    _traced[session] = known + max(0, psutil.Process().memory_info().rss - before)
 
-    A budget that is a share of the free memory has made room for it already.
+
+def exempt(session: Session, engine: Engine, nbytes: int) -> None:
+    """Count graphs like a library, where they would leave under half of the budget.
+
+    This one takes `nbytes`, beside what tracing took. A budget that is a share of the free memory
+    has made room for them already.
     """
-    probe, before = engine.pool.probe, _exempt.get(engine, 0)
-    if isinstance(probe, ProcessProbe) and session.settings.limit.nbytes and nbytes > before:
+    pool, before = engine.pool, _exempt.get(engine, 0)
+    most = nbytes + _traced.get(session, 0) - before
+    if isinstance(pool.probe, ProcessProbe) and session.settings.limit.nbytes and most > 0:
         trim(engine)
-        excess = max(0, min(nbytes - before, engine.pool.other - engine.pool.limit // 2))
-        probe.exempt(excess)
+        excess = max(0, min(most, pool.other - pool.limit // 2))
+        pool.probe.exempt(excess)
         _exempt[engine] = before + excess
+        if excess > pool.limit // 16:
+            WarnOnce(
+                f"TensorFlow's graph and variables take {format_size(pool.other)}, and cannot "
+                f"spill. To leave room for the step, the process will grow {format_size(excess)} "
+                f"beyond the budget of {format_size(pool.limit)}."
+            ).give()
 
 
 def trim(engine: Engine) -> None:

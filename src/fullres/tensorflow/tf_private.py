@@ -1,7 +1,7 @@
 """Holds every use of TensorFlow's private API. Releases are told apart by feature."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from traceback import walk_stack
 from typing import Any
@@ -19,6 +19,10 @@ _tfe, _context, _core, _ops, _op_defs, _session, _c_api, _backprop, _scripts, _d
         "client.device_lib",
     )
 )  # fmt: skip
+
+Stack = Sequence[tuple[str, int]]  # files and lines, the outermost first
+# By the names of a function's ops. All of a large graph's stacks would take hundreds of MiB.
+Stacks = dict[str, Callable[[], Stack]]
 
 FunctionDef: Any = import_module("tensorflow.core.framework.function_pb2").FunctionDef
 EagerTensor: Any = _ops.EagerTensor
@@ -141,10 +145,10 @@ def add_function(definition: Any) -> Callable[[], None]:
     return lambda: context.has_function(name) and context.remove_function(name)
 
 
-def function_stacks() -> Callable[[str], dict[str, list[tuple[str, int]]]]:
+def function_stacks() -> Callable[[str], Stacks]:
     """Return what looks up the stacks that made the ops of the function being called, by its name.
 
-    It serves the functions inside that one too. Each stack has its outermost frame first.
+    It serves the functions inside that one too.
     """
     if hasattr(CONTEXT, "get_graph_debug_info"):
         return _debug_stacks
@@ -152,28 +156,30 @@ def function_stacks() -> Callable[[str], dict[str, list[tuple[str, int]]]]:
     called = next((c for c in callers if type(c).__name__ == "_EagerDefinedFunction"), None)
     graphs = {called.signature.name: called.graph} if called else {}
 
-    def stacks(name: str) -> dict[str, list[tuple[str, int]]]:
+    def stacks(name: str) -> Stacks:
         unseen = list(graphs.values())
         while unseen and name not in graphs:
             inner = {key: getattr(f, "graph", None) for key, f in unseen.pop()._functions.items()}
             graphs.update({key: graph for key, graph in inner.items() if graph})
             unseen += filter(None, inner.values())
         ops = graphs[name].get_operations() if name in graphs else ()
-        return {op.name: stack_of(op) for op in ops}
+        return {op.name: partial(stack_of, op) for op in ops}
 
     return stacks
 
 
-def _debug_stacks(name: str) -> dict[str, list[tuple[str, int]]]:
+def _debug_stacks(name: str) -> Stacks:
     try:
         info = _context.context().get_graph_debug_info(name)
     except tf.errors.OpError:
         return {}
     frames = {key: (info.files[f.file_index], f.line) for key, f in info.frames_by_id.items()}
-    return {
-        op.partition("@")[0]: [frames[key] for key in info.traces_by_id[trace].frame_id]
-        for op, trace in info.name_to_trace_id.items()
-    }
+
+    def stack(trace: int) -> Stack:
+        return [frames[key] for key in info.traces_by_id[trace].frame_id]
+
+    traces = info.name_to_trace_id.items()
+    return {op.partition("@")[0]: partial(stack, trace) for op, trace in traces}
 
 
 # Graphs and sessions
@@ -184,17 +190,17 @@ def graph_function_def(graph: Any, name: str) -> Any:
     return getattr(function, "cached_definition", None) or function.definition
 
 
-def graph_function_stacks(graph: Any, name: str) -> dict[str, list[tuple[str, int]]]:
+def graph_function_stacks(graph: Any, name: str) -> Stacks:
     body = getattr(graph._get_function(name), "graph", None)
-    return {op.name: stack_of(op) for op in body.get_operations()} if body else {}
+    return {op.name: partial(stack_of, op) for op in body.get_operations()} if body else {}
 
 
 def creation_order(op: Any) -> int:
     return op._id
 
 
-def stack_of(op: Any) -> list[tuple[str, int]]:
-    return [(frame[0], frame[1]) for frame in op.traceback or ()]
+def stack_of(op: Any) -> Stack:
+    return [(frame.filename, frame.lineno) for frame in op.traceback or ()]
 
 
 def tensor_name(output: Any) -> str:
