@@ -65,6 +65,14 @@ def trim(engine: Engine) -> None:
             pool.measure()
 
 
+def leave_room(engine: Engine, for_a_batch: bool) -> None:
+    """Free memory after a step, for the next batch or for a checkpoint that TensorFlow writes."""
+    pool = engine.pool
+    if for_a_batch or pool.probe.used() > 2 * pool.limit // 3:
+        trim(engine)
+        pool.make_room(pool.room if for_a_batch else min(pool.room, pool.limit // 3))
+
+
 def note_release(array: NDArray[Any]) -> None:
     """Have the memory of one of TensorFlow's tensors returned to the system after its end."""
     finalize(array, _released.append, array.nbytes).atexit = False

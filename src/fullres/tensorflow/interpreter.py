@@ -59,10 +59,10 @@ class Interpreter:
             finally:
                 self.given.clear()
                 self.release_signals()
-        if Gate.of(self.placement.session).holds_back:  # The next batch needs the room.
+        holds_back = Gate.of(self.placement.session).holds_back
+        if self.placement.engine.backend.is_host and (holds_back or schedule.writes):
             with self.placement.session.working("an input") as engine:
-                engine.pool.make_room(engine.pool.room)
-                host_memory.trim(engine)
+                host_memory.leave_room(engine, for_a_batch=holds_back)
 
     def give(self, given: dict[Instruction, list[Value]]) -> None:
         """Take over the results of the ops that have run already."""
