@@ -1,11 +1,13 @@
 site_name: fullres
-site_description: Train unedited PyTorch code at full resolution, inside a memory budget.
+site_description: Train unedited PyTorch and TensorFlow code at full resolution, inside a memory budget.
 site_dir: build/site
 strict: true
 
 nav:
   - Install and first run: index.md
   - Choosing a budget: budget.md
+  - TensorFlow and Keras: tensorflow.md
+  - Slides and volumes: files.md
   - Your tool:
       - Lightning, MONAI and other trainers: trainers.md
       - Cellpose: cellpose.md
@@ -16,7 +18,6 @@ nav:
       - Detectron2: detectron2.md
       - Faster R-CNN: faster-rcnn.md
       - PSPNet: pspnet.md
-      - Keras, TensorFlow and JAX: tensorflow.md
       - Clusters and containers: clusters.md
   - Commands:
       - run, demo and doctor: command.md

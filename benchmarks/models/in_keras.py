@@ -58,4 +58,5 @@ def measure_memory(architecture, side, limit=None, spill_dir=None):
         return {"loss": float(model.train_on_batch(*batch))}
 
     facts = {"shape": list(batch[0].shape), "weights": weights}
-    return memory.of_step(step, 4 * weights + batch[0].nbytes, facts, limit, spill_dir)
+    given = 4 * weights + batch[0].nbytes  # A budget sees neither, so it is made that much smaller.
+    return memory.of_step(step, given, facts, limit and limit - given, spill_dir)

@@ -143,7 +143,7 @@ class _Copy:
                 element = results[len(state) :]
         return results
 
-    def _batch(self, types: list[int], shapes: list[list[int | None] | None]) -> list[str]:
+    def _batch(self, types: list[int], shapes: list[Any]) -> list[str]:
         """Add a batch that is only fetched while the graph runs, and take it to be a large one."""
         guesses = [
             shape and [size or (_LONG_AXIS if axis else _MANY) for axis, size in enumerate(shape)]
