@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from . import op_types, tf_private
 from .graph import GraphOp, Subgraph, read_function
 from .op_types import DATASET_LOOP, Role
-from .random_ops import Streams
+from .random_ops import RandomStreams
 from .read_ahead import Gate
 from .schedule import Instruction, Schedule
 from .tf_private import tf
@@ -89,7 +89,7 @@ def _has_layers(graph: Subgraph) -> bool:
     return any(op_types.is_layer(op.type) or any(map(_has_layers, op.bodies)) for op in graph.ops)
 
 
-def restart_streams(bodies: list[Schedule], streams: Streams) -> None:
+def restart_streams(bodies: list[Schedule], streams: RandomStreams) -> None:
     """Begin the random ops anew, as TensorFlow does: it makes their kernels for each loop."""
     for instruction in (each for body in bodies for each in body.instructions):
         restart_streams(instruction.bodies, streams)

@@ -16,7 +16,7 @@ from .kernel import Kernel
 from .op_types import Role
 from .ops import TRANSLATIONS
 from .placement import Placement
-from .random_ops import DRAWS, Streams
+from .random_ops import DRAWS, RandomStreams
 from .routing import engine_of, smallest_concern
 from .special_ops import run_special, shapes_of
 from .tf_private import EagerTensor, tf
@@ -32,7 +32,7 @@ class EagerOps:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._is_short = False  # From then on it stays so, or each step would fill the memory anew.
-        self._streams = Streams()
+        self._streams = RandomStreams()
         self._has_layers = False  # Before the first, ops only make weights.
         self._unseen = 0  # These are the bytes that ops have read since memory was last measured.
 

@@ -16,7 +16,7 @@ from .interpreter import Call, Interpreter
 from .op_types import Role
 from .placement import Placement
 from .plain_peak import plain_peak
-from .random_ops import Streams, flat_shape, is_seeded
+from .random_ops import RandomStreams, flat_shape, is_seeded
 from .read_ahead import Gate
 from .routing import GraphRoute, engine_of
 from .schedule import Instruction, Schedule
@@ -158,7 +158,7 @@ class _EagerResources:
     batches = False
 
     def __init__(self) -> None:
-        self.streams = Streams()
+        self.streams = RandomStreams()
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
         return instruction.op.is_compiled and op_types.is_random(instruction.op.type)

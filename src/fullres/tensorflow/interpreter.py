@@ -19,7 +19,7 @@ from ..dispatch.session import Session
 from . import dataset_loops, host_memory, op_types
 from .op_types import READ, Role
 from .placement import Placement
-from .random_ops import DRAWS, Streams
+from .random_ops import DRAWS, RandomStreams
 from .read_ahead import Gate
 from .schedule import Instruction, Schedule
 from .special_ops import as_constants, cached_shapes, constant, merge, run_special
@@ -33,7 +33,7 @@ class Resources(Protocol):
     """Runs the ops with state where that state lives: in a session, or in eager execution."""
 
     batches: bool  # whether a call costs so much that ops should share it
-    streams: Streams
+    streams: RandomStreams
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
         """Return whether an op without state has to run there too."""

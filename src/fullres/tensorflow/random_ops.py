@@ -36,7 +36,7 @@ _LOST = (
 Draw = Callable[[Value], Value]  # It runs the op itself, for a shape.
 
 
-class Streams:
+class RandomStreams:
     """Counts the numbers that each stateful op has drawn."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from .graph import read_session
 from .interpreter import Call, Interpreter
 from .op_types import READ, Role
 from .placement import Placement
-from .random_ops import Streams, is_seeded
+from .random_ops import RandomStreams, is_seeded
 from .read_ahead import Gate
 from .references import add_reads
 from .routing import GraphRoute, engine_of
@@ -32,7 +32,7 @@ _BOUND_TO_ONE_CALL = re.compile(
 )
 # For each graph, the copies of its ops with state, by the op's name and the handles that it takes.
 _copies: WeakKeyDictionary[Any, dict[tuple[Any, ...], str]] = WeakKeyDictionary()
-_streams: WeakKeyDictionary[Any, Streams] = WeakKeyDictionary()  # by TensorFlow's session
+_streams: WeakKeyDictionary[Any, RandomStreams] = WeakKeyDictionary()  # by TensorFlow's session
 
 
 class SessionCall:
@@ -159,7 +159,7 @@ class _SessionResources:
     def __init__(self, tf_session: Any, small_feeds: dict[str, Any], options: Any) -> None:
         self.tf_session, self.graph, self.options = tf_session, tf_session.graph, options
         self.small_feeds = small_feeds  # A handle can depend on one, as an iterator's does.
-        self.streams = _streams.setdefault(tf_session, Streams())
+        self.streams = _streams.setdefault(tf_session, RandomStreams())
         self.copies = _copies.setdefault(self.graph, {})
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
