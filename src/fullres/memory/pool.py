@@ -86,7 +86,7 @@ class MemoryPool(Blocks):
         self._more_slack = 0
         # Writes start this far ahead of need. On a GPU that is only so during a pipeline.
         self._ahead = 0 if probe.is_capped else min(limit // 32, 256 * MIB)
-        self._credit = self._unread = self.refusals = 0
+        self._credit = self._unread = 0
 
     @property
     def held(self) -> int:
@@ -157,7 +157,6 @@ class MemoryPool(Blocks):
                 if not is_refusal(error):
                     raise
                 refusal = str(error)
-            self.refusals += 1
             self.collect()
             held = self.held
             with locked(operands):
