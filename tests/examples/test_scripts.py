@@ -15,10 +15,11 @@ def imports_of(path):
             yield node.module.split(".")[0]
 
 
-def test_the_examples_never_import_fullres(example):
+def test_the_training_examples_never_import_fullres(example):
     scripts = {FOLDER / entry.script for entry in example("run").EXAMPLES.values()}
     assert scripts < set(FOLDER.glob("*.py"))
-    imported = {name for path in FOLDER.glob("*.py") for name in imports_of(path)}
+    training = set(FOLDER.glob("*.py")) - {FOLDER / "segment_slide.py"}  # which shows `imread`
+    imported = {name for path in training for name in imports_of(path)}
     assert "torch" in imported
     assert "fullres" not in imported
 

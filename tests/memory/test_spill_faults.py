@@ -118,12 +118,13 @@ def test_a_damaged_block_never_becomes_a_number(damage):
 
 
 def test_the_file_is_private_and_nothing_stays(tmp_path):
+    before = set(threading.enumerate())  # The decoders of `imread` belong to the process.
     with tiled(4096, room=0, spill_dir=tmp_path):
         spilled_tensor()
         if os.name == "posix":
             assert os.fstat(engine().backend.disk._file.raw.fileno()).st_mode & 0o077 == 0
     assert os.listdir(tmp_path) == []
-    assert not [thread for thread in threading.enumerate() if "fullres" in thread.name]
+    assert not [each for each in set(threading.enumerate()) - before if "fullres" in each.name]
 
 
 @pytest.mark.slow
