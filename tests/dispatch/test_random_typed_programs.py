@@ -145,6 +145,9 @@ class Program:
         # In bfloat16, oneDNN lets an infinity reach neighbours in some layouts and not in others.
         image = x.nan_to_num(0, 1, -1) if x.dtype == torch.bfloat16 else x
 
+        def terms():
+            return small(self.peer(x))
+
         def product(y):
             bias, options = signs(3), {"beta": rng.choice([0, 1, 2]), "alpha": 1 / 4096}
             if not x.is_floating_point():
@@ -167,10 +170,10 @@ class Program:
             lambda: F.avg_pool2d(x, 2, stride, rng.randint(0, 1)) * 4,
             lambda: F.interpolate(x, scale_factor=(2, stride), mode="bilinear") * 16,
             lambda: product(x.flatten(0, 1))[None],
-            lambda: x.index_add(axis, self.places(x, axis, [x.shape[axis]], True), self.peer(x)),
-            lambda: x.scatter_add(axis, self.places(x, axis, x.shape, True), self.peer(x)),
+            lambda: x.index_add(axis, self.places(x, axis, [x.shape[axis]], True), terms()),
+            lambda: x.scatter_add(axis, self.places(x, axis, x.shape, True), terms()),
             lambda: x.scatter_reduce(
-                axis, self.places(x, axis, x.shape), self.peer(x), reduction, include_self=k > 1
+                axis, self.places(x, axis, x.shape), terms(), reduction, include_self=k > 1
             ),
             lambda: self.move(x) if x.requires_grad else x.argmax(axis, keepdim=True),
         )
