@@ -112,6 +112,28 @@ def test_an_op_that_cannot_fit_is_named_with_its_line():
     assert count == 0
 
 
+def test_the_line_is_found_in_a_function_inside_a_loop():
+    net = Network()
+
+    @tf.function
+    def inner(x):
+        return tf.reduce_sum(tf.math.bessel_i0e(tf.tile(net.first(x), [1, 1, 1, 400])))
+
+    @tf.function
+    def step(x):
+        total = tf.zeros([], x.dtype)
+        for _ in tf.range(2):
+            total += inner(x)
+        return total
+
+    line = inner.python_function.__code__.co_firstlineno + 2
+    with (
+        pytest.raises(fullres.BudgetError, match=rf"`BesselI0e` at .*test_failures.py:{line} "),
+        fullres.budget("256MiB", device="cpu"),
+    ):
+        step(random(1, 150, 150, 3))
+
+
 def test_an_iterator_ends_with_its_own_error():
     net, batches = (
         Network(),

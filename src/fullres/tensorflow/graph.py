@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -45,10 +45,10 @@ class Subgraph:
 
 
 class Library(NamedTuple):
-    """Looks up a function's definition, and the stacks of its ops, by its name."""
+    """Looks up a function's definition, and the stack of one of its ops, by their names."""
 
     definition: Callable[[str], Any]
-    stacks: Callable[[str], Stacks]
+    stack: Stacks
 
 
 def argument(name: str, dtype: int) -> GraphOp:
@@ -63,7 +63,7 @@ def forwarding(name: str, inputs: Sequence[Output], controls: Iterable[GraphOp] 
 
 def read_function(name: str, prefix: str = "") -> Subgraph:
     """Return the graph of a function that eager code calls, with a prefix to its ops' names."""
-    library = Library(tf_private.function_def, cache(tf_private.function_stacks()))
+    library = Library(tf_private.function_def, tf_private.function_stacks())
     return _Reader(library).function(name, prefix, False)
 
 
@@ -73,7 +73,7 @@ def read_session(
     """Return what one call of `Session.run` executes."""
     library = Library(
         partial(tf_private.graph_function_def, graph),
-        cache(partial(tf_private.graph_function_stacks, graph)),
+        partial(tf_private.graph_function_stack, graph),
     )
     return _Reader(library).session(graph, feeds, fetches, targets)
 
@@ -136,7 +136,7 @@ class _Reader:
             op.controls = [made[each] if each in made else given[each].op for each in after]
             if not op.inputs or op.role is not Role.KERNEL:
                 op.controls += controls
-            op.stack = partial(_stack_in, self.library, name, node.name)
+            op.stack = partial(self.library.stack, name, node.name)
         for op in made.values():
             self._add(op)
         results = [output(definition.ret[each.name]) for each in definition.signature.output_arg]
@@ -243,10 +243,6 @@ def needed_ops(
 
 def _must_compile(attrs: Any) -> bool:
     return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
-
-
-def _stack_in(library: Library, function: str, op: str) -> Stack:
-    return library.stacks(function).get(op, tuple)()
 
 
 def constant_of(op: GraphOp) -> Any:

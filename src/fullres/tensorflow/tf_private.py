@@ -1,10 +1,11 @@
 """Holds every use of TensorFlow's private API. Releases are told apart by feature."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from traceback import walk_stack
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,7 @@ _tfe, _context, _core, _ops, _op_defs, _session, _c_api, _backprop, _scripts, _d
 )  # fmt: skip
 
 Stack = Sequence[tuple[str, int]]  # files and lines, the outermost first
-# By the names of a function's ops. All of a large graph's stacks would take hundreds of MiB.
-Stacks = dict[str, Callable[[], Stack]]
+Stacks = Callable[[str, str], Stack]  # by the names of a function and of one of its ops
 
 FunctionDef: Any = import_module("tensorflow.core.framework.function_pb2").FunctionDef
 EagerTensor: Any = _ops.EagerTensor
@@ -145,41 +145,33 @@ def add_function(definition: Any) -> Callable[[], None]:
     return lambda: context.has_function(name) and context.remove_function(name)
 
 
-def function_stacks() -> Callable[[str], Stacks]:
-    """Return what looks up the stacks that made the ops of the function being called, by its name.
-
-    It serves the functions inside that one too.
-    """
-    if hasattr(CONTEXT, "get_graph_debug_info"):
-        return _debug_stacks
+def function_stacks() -> Stacks:
+    """Return what looks up the stacks of the function being called, and of those inside it."""
     callers = (frame.f_locals.get("self") for frame, _ in walk_stack(None))
-    called = next((c for c in callers if type(c).__name__ == "_EagerDefinedFunction"), None)
-    graphs = {called.signature.name: called.graph} if called else {}
-
-    def stacks(name: str) -> Stacks:
-        unseen = list(graphs.values())
-        while unseen and name not in graphs:
-            inner = {key: getattr(f, "graph", None) for key, f in unseen.pop()._functions.items()}
-            graphs.update({key: graph for key, graph in inner.items() if graph})
-            unseen += filter(None, inner.values())
-        ops = graphs[name].get_operations() if name in graphs else ()
-        return {op.name: partial(stack_of, op) for op in ops}
-
-    return stacks
+    kinds = "AtomicFunction", "_EagerDefinedFunction"
+    called = next((c for c in callers if type(c).__name__ in kinds), None)
+    graphs: WeakValueDictionary[str, Any] = WeakValueDictionary()
+    unseen = [called] if called else []
+    while unseen:
+        function = unseen.pop()
+        name = tf.compat.as_str(function.name)
+        if name not in graphs and (graph := _graph_of(function)):
+            graphs[name] = graph
+            unseen += graph._functions.values()
+    return lambda name, op: _stack_in(graphs.get(name), op)
 
 
-def _debug_stacks(name: str) -> Stacks:
+def _graph_of(function: Any) -> Any:
+    """Return the graph that a function was traced into. Newer releases would rebuild a lost one."""
+    is_new = hasattr(function, "_cached_graph")
+    return function._cached_graph if is_new else getattr(function, "graph", None)
+
+
+def _stack_in(graph: Any, op: str) -> Stack:
     try:
-        info = _context.context().get_graph_debug_info(name)
-    except tf.errors.OpError:
-        return {}
-    frames = {key: (info.files[f.file_index], f.line) for key, f in info.frames_by_id.items()}
-
-    def stack(trace: int) -> Stack:
-        return [frames[key] for key in info.traces_by_id[trace].frame_id]
-
-    traces = info.name_to_trace_id.items()
-    return {op.partition("@")[0]: partial(stack, trace) for op, trace in traces}
+        return stack_of(graph.get_operation_by_name(op)) if graph else ()
+    except KeyError:
+        return ()
 
 
 # Graphs and sessions
@@ -190,9 +182,8 @@ def graph_function_def(graph: Any, name: str) -> Any:
     return getattr(function, "cached_definition", None) or function.definition
 
 
-def graph_function_stacks(graph: Any, name: str) -> Stacks:
-    body = getattr(graph._get_function(name), "graph", None)
-    return {op.name: partial(stack_of, op) for op in body.get_operations()} if body else {}
+def graph_function_stack(graph: Any, name: str, op: str) -> Stack:
+    return _stack_in(_graph_of(graph._get_function(name)), op)
 
 
 def creation_order(op: Any) -> int:
@@ -200,7 +191,10 @@ def creation_order(op: Any) -> int:
 
 
 def stack_of(op: Any) -> Stack:
-    return [(frame.filename, frame.lineno) for frame in op.traceback or ()]
+    """Return the frames outside TensorFlow. It would keep a whole stack, at 15 KiB for each op."""
+    stack = op.traceback
+    frames = stack.get_user_frames() if hasattr(stack, "get_user_frames") else stack or ()
+    return [(frame.filename, frame.lineno) for frame in frames]
 
 
 def tensor_name(output: Any) -> str:
