@@ -102,7 +102,7 @@ ARCHITECTURES = [
     _application("Xception", 896, "separable convolutions", tiny=80),
     _application("DenseNet121", 768),
     _application("DenseNet169", 768),
-    _application("NASNetMobile", 1152, "cropped and padded paths"),
+    _application("NASNetMobile", 1376, "its graph alone takes 750 MiB"),
     _application("MobileNet", 1248),
     _application("MobileNetV2", 960),
     _application("MobileNetV3Small", 1920, "hard swish", **_RAW),
@@ -118,7 +118,7 @@ ARCHITECTURES = [
         lambda side: (1, side, side, side, 2), _volume_layers,
     ),
     _of_layers(
-        "ConvLSTM2D", "video", 704, 24, "8 frames", lambda side: (1, 8, side, side, 3),
+        "ConvLSTM2D", "video", 784, 24, "8 frames", lambda side: (1, 8, side, side, 3),
         _video_layers,
     ),
     _of_layers(
