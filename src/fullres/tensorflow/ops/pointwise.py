@@ -18,6 +18,11 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y if x.is_floating_point() else torch.div(x, y, rounding_mode="trunc")
 
 
+def _selu_grad(grad: Tensor, y: Tensor) -> Tensor:
+    """Take the slope at zero from the right. Most of PyTorch's kernels take it from the left."""
+    return grad * torch.where(y < 0, y + _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE)
+
+
 def _softplus(x: Tensor) -> Tensor:
     return functional.softplus(x, threshold=40 if x.dtype == torch.float64 else 20)
 
@@ -89,7 +94,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "RsqrtGrad": lambda y, grad: -0.5 * grad * y**3,
     "SelectV2": torch.where,
     "Selu": torch.selu,
-    "SeluGrad": lambda grad, y: aten.elu_backward(grad, _SELU_ALPHA, _SELU_SCALE, 1, True, y),
+    "SeluGrad": _selu_grad,
     "Sigmoid": torch.sigmoid,
     "SigmoidGrad": lambda y, grad: aten.sigmoid_backward(grad, y),
     "Sign": _sign,
