@@ -1,6 +1,8 @@
 """A virtual result has the strides that the real kernel would have given it."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -107,3 +109,15 @@ def test_a_flattened_batch_norm_is_still_a_view():
         got = step()
     assert_tiled(run.report(), "native_batch_norm")
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.slow
+def test_channels_last_in_a_program_that_has_not_imported_the_compiler():
+    program = """
+import fullres, torch
+x, weight = torch.ones(1, 64, 64, 4).permute(0, 3, 1, 2), torch.ones(4, 4, 3, 3)
+with fullres.budget("1GiB", tile="4KiB", device="cpu") as run:
+    y = torch.conv2d(x, weight)
+print(y.stride() == torch.conv2d(x, weight).stride(), run.report().ops_tiled["convolution"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 1\n"

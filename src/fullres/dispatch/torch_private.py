@@ -554,7 +554,9 @@ def _references_to_unnamed_storage() -> int:
 def fake_tensors() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    mode = FakeTensorMode()
+    # The first one imports the compiler, which in PyTorch 2.7 needs a function mode to work.
+    with _C._EnableTorchFunction():  # type: ignore[attr-defined]
+        mode = FakeTensorMode()
     mode.cache_enabled = False  # all modes share that cache, and nothing bounds it
     with mode:
         yield
