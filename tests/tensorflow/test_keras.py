@@ -83,6 +83,11 @@ def test_mixed_precision(keras, policy):
         model = build(keras, "sgd")
         return fit(model, X.astype("float32"), Y.astype("float32"), epochs=3), model.get_weights()
 
+    if policy == "mixed_bfloat16":
+        try:
+            program()
+        except tf.errors.InternalError:
+            pytest.skip("this release has no bfloat16 convolution for this CPU")
     check(program, 5e-2)
 
 

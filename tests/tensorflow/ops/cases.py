@@ -217,10 +217,11 @@ CASES = {
         ]
     ),
     "binary": case(
-        lambda x, y: each(named("Add AddV2 Sub Mul Maximum Minimum SquaredDifference Atan2"), x, y),
+        lambda x, y: each(named("Add AddV2 Sub Mul Maximum Minimum SquaredDifference"), x, y),
         IMAGE,
         (12, 1),
     ),
+    "angle": case(lambda x, y: tf.atan2(x, y)),  # In TensorFlow 2.10 its gradient cannot broadcast.
     "division": case(
         lambda x, y: each(named("Div RealDiv FloorMod Pow"), 1 + x * x, 1 + tf.abs(y))
     ),
@@ -288,7 +289,7 @@ CASES = {
     "check_numerics": case(
         lambda x, _: [op(tensor=x, message="") for op in (raw.CheckNumerics, raw.CheckNumericsV2)]
     ),
-    "elu_gradients": case(lambda x, y: each(named("EluGrad SeluGrad"), x, y)),
+    "elu_gradients": case(lambda x, y: each(named("EluGrad SeluGrad SoftplusGrad"), x, y)),
     "lrn": single(lambda x, _: [nn.lrn(x, 1, 2, 0.3, 0.75), nn.lrn(x)]),
     "max_pool_places": single(
         lambda x, _: [
