@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from harness import CheckedLayouts, assert_tiled, randn, tiled
 
+from fullres.dispatch import torch_private
+
 PLACES = torch.tensor([0, 3])
 OPS = {
     "batch norm": lambda x, y: F.batch_norm(x, None, None, training=True),
@@ -121,3 +123,9 @@ with fullres.budget("1GiB", tile="4KiB", device="cpu") as run:
 print(y.stride() == torch.conv2d(x, weight).stride(), run.report().ops_tiled["convolution"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 1\n"
+
+
+def test_fake_tensors_take_no_memory_below_the_mode():
+    with tiled(), torch_private.below_the_mode(), torch_private.fake_tensors():
+        x = torch.empty(1, 1 << 20, 1 << 20, 4).permute(0, 3, 1, 2)
+        assert torch.conv2d(x, torch.empty(8, 4, 1, 1)).stride(1) == 1

@@ -553,12 +553,20 @@ def _references_to_unnamed_storage() -> int:
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._python_dispatch import _disable_current_modes
 
     # The first one imports the compiler, which in PyTorch 2.7 needs a function mode to work.
     with _C._EnableTorchFunction():  # type: ignore[attr-defined]
         mode = FakeTensorMode()
     mode.cache_enabled = False  # all modes share that cache, and nothing bounds it
-    with mode:
+    with ExitStack() as stack:
+        keys = _C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot
+        if _C._dispatch_tls_is_dispatch_key_excluded(keys[0]):
+            # Below the mode no mode runs, so the real kernels would.
+            stack.enter_context(_disable_current_modes())
+            for key in keys:
+                stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(mode)
         yield
 
 
