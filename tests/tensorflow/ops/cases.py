@@ -221,7 +221,8 @@ CASES = {
         IMAGE,
         (12, 1),
     ),
-    "angle": case(lambda x, y: tf.atan2(x, y)),  # In TensorFlow 2.10 its gradient cannot broadcast.
+    # In TensorFlow 2.10 its gradient cannot broadcast.
+    "angle": case(lambda x, y: [tf.atan2(x, y), tf.stop_gradient(tf.atan2(x, y[0, 0, :, :1]))]),
     "division": case(
         lambda x, y: each(named("Div RealDiv FloorMod Pow"), 1 + x * x, 1 + tf.abs(y))
     ),
