@@ -15,6 +15,7 @@ import torch
 from .compat import (
     autograd_thread,
     cpp_extensions,
+    cumprod,
     data_parallel,
     ddp,
     fork,
@@ -56,6 +57,7 @@ _PATCHES: tuple[Patch, ...] = (
     scalar_reads.reading_elements,
     torchscript.saving_scripts,
     recurrent.splitting_batches,
+    cumprod.in_linear_time,
     serialization.streaming,
     cpp_extensions.guarding_extensions,
     torch_compile.running_eagerly,

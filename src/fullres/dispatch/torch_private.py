@@ -129,6 +129,15 @@ def call_decomposed(op: Any, args: Any, kwargs: Any) -> Any:
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+@contextmanager
+def replacing_composite(name: str, definition: Callable[..., Any]) -> Iterator[None]:
+    """Make autograd expand an ATen op by another definition meanwhile, in every thread."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):  # a composite outranks their common alias
+            library.impl(name, definition, key)
+        yield
+
+
 def is_under_a_mode() -> bool:
     """Return whether one of fullres's modes is active in this thread."""
     return any(isinstance(mode, Mode) for mode in _get_current_dispatch_mode_stack())
