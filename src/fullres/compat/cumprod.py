@@ -13,8 +13,8 @@ from ..dispatch import torch_private
 from ..dispatch.session import Session
 
 
-def in_linear_time(session: Session) -> AbstractContextManager[None]:
-    """Replace the formula that autograd uses, for a session."""
+def in_linear_time(session: Session | None = None) -> AbstractContextManager[None]:
+    """Replace the formula that autograd uses, for a session or a dry run."""
     return torch_private.replacing_composite("cumprod_backward", _backward)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from ...compat import cumprod
 from ...compat.patch import wrapped
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class FirstStep:
     def installed(self) -> Iterator[None]:
         with ExitStack() as exits:
             exits.enter_context(wrapped(torch.autograd, "backward", self._backward))
+            exits.enter_context(cumprod.in_linear_time())
             exits.enter_context(register_optimizer_step_post_hook(self._optimizer_stepped))
             yield
 
