@@ -11,7 +11,7 @@ from ..dispatch import torch_private
 from ..dispatch.dispatcher import Engine
 from ..dispatch.lazy import Built
 from ..dispatch.op_info import OpCall
-from ..ir.node import Node
+from ..ir.node import Node, next_serial
 from .backward_lines import BackwardLines
 from .input_size import LAYERS, Inputs, operands
 from .leaks import LeakDetector
@@ -91,7 +91,7 @@ class Monitor:
             self.in_backward = None if self._tracing else in_backward
         if in_backward:
             if self.storages.virtual_bytes:
-                self._called.append((Node((), torch.bool).serial, alive))
+                self._called.append((next_serial(), alive))
             return
         graphs, recording = self.graphs, torch.is_grad_enabled()
         if recording and graphs.current is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from time import perf_counter
 
 import torch
 from torch import UntypedStorage
@@ -19,6 +20,7 @@ from .swap import bytes_in
 
 _LARGE = MIB  # the allocator keeps smaller tensors in segments of their own
 _MOST_PLUGS = 8
+_MOST_RAISES = 3  # of the headroom
 
 
 class Compactor:
@@ -28,6 +30,14 @@ class Compactor:
         self.offloader, self.heap, self.swapper = offloader, heap, offloader.swapper
         self.storages, self.pool, self.costs = offloader.storages, offloader.pool, offloader.costs
         self.pool.defragment = self.clear_range
+        self._seconds = 0.0  # that the host has spent in this step on reading the heap's layout
+
+    def end_step(self) -> None:
+        """Keep more memory free from now on, if refusals have cost more than evicting it would."""
+        pool, more = self.pool, self.pool.limit // 20
+        if self._seconds > 2 * more / self.costs.bus:
+            pool.headroom = min(pool.headroom + more, _MOST_RAISES * more)
+        self._seconds = 0.0
 
     def gather(self) -> None:
         """Put all resident storages side by side in one new segment, by way of the host."""
@@ -47,7 +57,8 @@ class Compactor:
 
         The storages among `operands` may move, but stay resident.
         """
-        heap = self.heap.map(refusal, self.pool.limit)
+        began, heap = perf_counter(), self.heap.map(refusal, self.pool.limit)
+        self._seconds += perf_counter() - began
         if heap is None or self.storages.freezes:
             return False
         holes = sorted([b.nbytes for blocks in heap.segments for b in blocks if b.is_free])

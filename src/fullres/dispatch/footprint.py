@@ -42,6 +42,10 @@ def footprint(call: OpCall) -> Footprint:
 
 
 def _pointwise(call: OpCall) -> Footprint | None:
+    if len(call.tensors) == 2 and not call.kwargs:  # by far the commonest case
+        a, b = call.tensors
+        if a.shape == b.shape and a.dtype is b.dtype and a.dtype.is_floating_point:
+            return Footprint(a.nbytes)
     largest = max(call.tensors, key=Tensor.numel, default=None)
     if largest is None:
         return None

@@ -164,8 +164,10 @@ class Offloader:
     def collect(self) -> None:
         while self.dead:
             record = self.dead.popleft()
-            self.swapper.discard(record)
-            self.remat.discard(record)
+            if record in self.swapper.downloads or record in self.swapper.handles:
+                self.swapper.discard(record)
+            if record in self.remat.recipes:
+                self.remat.discard(record)
             self._prices.pop(record, None)
             if (version := self.log.versions.get(record)) is not None:
                 self.log.retire(version)
@@ -188,8 +190,11 @@ class Offloader:
         """Start downloads that cover the next `seconds`, of what is dearest to compute again."""
         storages, swapper, costs, clock = self.storages, self.swapper, self.costs, self.clock
         position, overhead, ranked = storages.position, 2 * costs.launch, []
-        bus = costs.bus
+        bus, idle_until = costs.bus, position + self.pool.capacity // 64
         smallest = 2 * overhead * bus
+        if self.pool.below.delay(int(smallest)) > clock.lead() / 2:
+            self._idle_until = idle_until
+            return
         for record in list(storages.activations.values()):
             age = position - record.position
             if age < youngest:
@@ -208,7 +213,7 @@ class Offloader:
                 clock.hold_up(delay)
                 swapper.start_download(record, clock.download(record.nbytes))
                 missing -= record.nbytes
-        self._idle_until = position + self.pool.capacity // 64
+        self._idle_until = idle_until
 
     def _cheapest(self, unused_since: int | None) -> tuple[StorageRecord, float] | None:
         """Return the storage whose memory costs the fewest seconds a byte, and that price."""
@@ -258,8 +263,10 @@ class Offloader:
             swap = by_swap + overhead / record.nbytes
             price = swap if record.busy else self._recompute_seconds(record) / record.nbytes
             victims.append((min(price, swap) + self._haste(record), record))
+        # What costs more to launch than to copy is a last resort, for which no rank is needed.
+        smallest = max(storages.smallest, overhead / by_swap if victims else 0)
         for record in list(storages.state.values()):
-            if record.nbytes >= storages.smallest:  # no prefetch foresees when a weight is needed
+            if record.nbytes >= smallest:  # no prefetch foresees when a weight is needed
                 price = 2 * (by_swap + overhead / record.nbytes)
                 victims.append((price + self._haste(record), record))
         victims.sort(key=itemgetter(0))  # which is stable, so the oldest of equals goes first

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .storage_record import StorageRecord
 from .storage_table import StorageTable
 
 _CPU = torch.device("cpu")
+_is_virtual, _requires_grad = attrgetter("is_virtual"), attrgetter("requires_grad")
 # They alias their input without saying so, or only look at its shape.
 _READ_NOTHING = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"}
 _NOT_JUST_VIEWS = {"resize", "resize_as", "set", "lift_fresh"}
@@ -21,6 +23,7 @@ _NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _STATISTICS_MERGERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 _STATISTICS_WRITERS = _NORMS | _STATISTICS_MERGERS | {"batch_norm_update_stats"}
 _OVERWRITERS = {"copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"}
+_NO_TENSORS = {int, float, bool, type(None)}
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_values", "_indices"),
     torch.sparse_csr: ("values", "crow_indices", "col_indices"),
@@ -40,7 +43,7 @@ class OpInfo:
     def __init__(self, op: Any) -> None:
         schema = torch_private.schema_of(op)
         namespace, _, name = schema.name.partition("::")
-        self.op, self.arguments = op, schema.arguments
+        self.op, self.kernel, self.arguments = op, torch_private.kernel_of(op), schema.arguments
         self.written = [
             (place, argument.name)
             for place, argument in enumerate(schema.arguments)
@@ -117,7 +120,7 @@ class OpInfo:
         """Return the tensors that this call writes to."""
         if not self.written or (self.is_norm and not args[5]):
             return []
-        found = tensors_in(args[p] if p < len(args) else kwargs.get(n) for p, n in self.written)
+        found = tensors_in([args[p] if p < len(args) else kwargs.get(n) for p, n in self.written])
         return with_parts(found)
 
 
@@ -160,11 +163,13 @@ class OpCall:
     def locate(self, storages: StorageTable) -> "OpCall":
         """Find the records of the storages that it uses."""
         used = self.tensors[1:] if self.info.ignores_first else self.tensors
-        self.records = [record for record in map(storages.find, with_parts(used)) if record]
+        keys = [*map(torch_private.storage_key, used)]
+        if 0 in keys:
+            keys = [*map(torch_private.storage_key, with_parts(used))]
         if self.info.takes_storage and not _only_points_at_storage(self.args):
-            record = storages.records.get(torch_private.key_of(self.args[1]))
-            self.records += [record] if record else []
-        self.virtual = [record for record in self.records if record.is_virtual]
+            keys.append(torch_private.key_of(self.args[1]))
+        self.records = [*filter(None, map(storages.records.get, keys))]
+        self.virtual = [*filter(_is_virtual, self.records)]
         return self
 
     def run(self, args: Sequence[Any]) -> Any:
@@ -172,12 +177,12 @@ class OpCall:
         info = self.info
         if info.rule is None and any(map(Tensor.is_complex, self.tensors)):
             with torch_private.resolving_conjugates():
-                return info.op(*args, **self.kwargs)
-        return info.op(*args, **self.kwargs)
+                return info.kernel(*args, **self.kwargs)
+        return info.kernel(*args, **self.kwargs)
 
     def makes_activation(self) -> bool:
         """Activations are evicted before weights, their gradients and optimiser state."""
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors):
+        if torch.is_grad_enabled() and any(map(_requires_grad, self.tensors)):
             return True
         if torch_private.backward_pass() >= 0:
             return False
@@ -209,6 +214,8 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
     found = []
     for argument in arguments:
+        if type(argument) in _NO_TENSORS:  # `isinstance` is slow to say that these are none
+            continue
         if isinstance(argument, Tensor):
             found.append(argument)
         elif isinstance(argument, (list, tuple)) and argument and type(argument[0]) is not int:

@@ -13,7 +13,8 @@ class Prefetcher:
         self.swapper, self.remat = offloader.swapper, offloader.remat
         self._upcoming: list[StorageRecord] = []  # the evicted storages, the first needed last
         self._evictions = self._away = -1  # the counts at the last look
-        self._room_wanted = 0
+        self._room_wanted = self._room_after_refusal = 0
+        self._refused: StorageRecord | None = None  # asking again may make the host wait
 
     def run(self, nbytes: int, rise: int) -> None:
         """Start what uploads fit beside an op that takes `nbytes`, and later ops `rise` more."""
@@ -33,6 +34,9 @@ class Prefetcher:
                 reserve = max(reserve, self.remat.segments[record].nbytes)
             elif record in swapper.handles and record not in swapper.uploads:
                 self._room_wanted = record.nbytes + reserve
+                if record is self._refused and room < self._room_after_refusal:
+                    self._room_wanted = self._room_after_refusal
+                    return
                 # The very next one will take its room in any case.
                 if room + rise * is_next < self._room_wanted:
                     self._room_wanted -= rise * is_next
@@ -40,7 +44,8 @@ class Prefetcher:
                 try:
                     offloader.start_upload(record)
                 except torch.OutOfMemoryError:
-                    self._room_wanted = room + record.nbytes
+                    self._refused = record
+                    self._room_wanted = self._room_after_refusal = room + record.nbytes
                     return
                 room -= record.nbytes
             is_next = is_next and record not in swapper.handles

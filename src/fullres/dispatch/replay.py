@@ -44,6 +44,7 @@ _COMPARING = {
     "dist", "scatter_reduce", "index_reduce", "segment_reduce", "_cdist_forward", "_pdist_forward",
 }  # fmt: skip
 _MASKED_SCALE = torch.ops.aten.native_dropout_backward.default
+_CONSTANTS = {int, float, bool, type(None)}
 _serials = count()
 
 
@@ -114,7 +115,7 @@ class ReplayLog:
         if call.info.is_norm and args[5]:  # the running statistics must be updated only once
             args = (*args[:3], None, None, *args[5:])
         try:
-            replay.args = [self._operand(argument, replay) for argument in args]
+            replay.args = [a if type(a) in _CONSTANTS else self._operand(a, replay) for a in args]
         except _NotRepeatable:
             return None
         return None if call.kwargs and tensors_in(call.kwargs.values()) else replay
@@ -253,9 +254,9 @@ def run_recipe(recipe: Recipe) -> UntypedStorage:
 
 def _run(replay: Replay, memory: dict[Version, Any]) -> list[Any]:
     """Return the storage of each result."""
-    args = [_tensor(argument, memory) for argument in replay.args]
+    args = [a if type(a) in _CONSTANTS else _tensor(a, memory) for a in replay.args]
     with replay.flags() if replay.flags else nullcontext():
-        returned = replay.info.op(*args, **replay.kwargs)
+        returned = replay.info.kernel(*args, **replay.kwargs)
     results = (returned,) if isinstance(returned, Tensor) else returned
     return [None if result is None else storage_of(result) for result in results]
 

@@ -148,7 +148,7 @@ class Session:
             torch_private.CAN_SWAP
             or not (standby.engines or (engine and engine.storages.virtual_bytes))
         ):
-            return op(*args, **kwargs)
+            return info.kernel(*args, **kwargs)
         try:
             with self._lock:
                 self._depth += 1

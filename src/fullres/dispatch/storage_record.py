@@ -22,6 +22,7 @@ class State(Enum):
     DROPPED = auto()  # nowhere, until the ops that made them have run again
 
 
+_NO_VIEW = View((), ())
 _VIRTUAL = State.LAZY, State.SWAPPED, State.DROPPED
 _TRANSITIONS = {
     State.RESIDENT: (State.ESCAPED, *_VIRTUAL),
@@ -46,7 +47,7 @@ class StorageRecord:
         self.state, self.is_virtual = State.RESIDENT, False  # only `move_to` changes these
         self.node: Node | None = None  # in the lazy state only
         self.nbytes = 0
-        self.view, self.dtype = View((), ()), torch.uint8  # of a tensor that covers the storage
+        self.view, self.dtype = _NO_VIEW, torch.uint8  # of a tensor that covers the storage
         self.used = self.position = 0  # its last use, by the pool's clock and in bytes computed
         self.busy = 0  # how many running ops need it to stay
         # The nodes that read its memory in place, and get a copy before that changes.

@@ -98,8 +98,17 @@ class StorageTable:
         """Track the tensor's storage if it is large and on the device."""
         if tensor.device != self.device or tensor.is_quantized or tensor.is_nested:
             return
-        large = torch_private.storage_size(tensor) >= self.smallest
-        if (large or self.find(tensor)) and not torch_private.is_transformed(tensor):
+        if torch_private.is_transformed(tensor):
+            return
+        storage = storage_of(tensor)
+        nbytes, is_new = storage.nbytes(), torch_private.key_of(storage) not in self.records
+        if is_new and nbytes < self.smallest:
+            return
+        if is_new and nbytes == tensor.nbytes and tensor.is_contiguous() and storage.resizable():
+            record = self._new_record(storage, activation)  # like nearly every op's result
+            record.nbytes, record.dtype, record.view = nbytes, tensor.dtype, View.of(tensor)
+            self._count(record)
+        else:
             self.track(tensor, activation)
 
     def touch(self, records: Iterable[StorageRecord]) -> None:

@@ -134,7 +134,8 @@ def replacing_composite(name: str, definition: Callable[..., Any]) -> Iterator[N
     """Make autograd expand an ATen op by another definition meanwhile, in every thread."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         for key in ("AutogradCPU", "AutogradCUDA"):  # a composite outranks their common alias
-            library.impl(name, definition, key)
+            if not _C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
+                library.impl(name, definition, key)
         yield
 
 
@@ -275,6 +276,11 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """Return what calling the op calls in turn."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
 def is_composite(op: Any) -> bool:
     """Return whether an op is defined only in terms of others, which autograd would expand."""
     if not _C._dispatch_has_kernel(op.name()):
@@ -387,9 +393,8 @@ def name_of_op(item: Any) -> tuple[str, str, str] | None:
     return None
 
 
-def backward_pass() -> int:
-    """Return the number of the backward pass that this thread is in, or -1."""
-    return _C._current_graph_task_id()
+# Returns the number of the backward pass that this thread is in, or -1.
+backward_pass: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)
 
 
 def newest_autograd_node() -> int:

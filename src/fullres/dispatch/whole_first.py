@@ -3,6 +3,7 @@
 Every op of a step passes through `try_eagerly`, and the device waits if that takes long.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,10 +84,12 @@ class WholeFirst(Router):
             plan = plan_step(step, self._capacity, self.costs.rates(), is_asynchronous=True)
             # The host is idle now, while the device works through the backward pass.
             self.pool.below.prepare(0 if plan.is_tiled else plan.swapped, self.clock.lead() / 2)
-            heap = self.backend.heap
-            self._will_gather = heap is not None and heap.would_help(self.pool.limit)
+            if self.compactor:
+                self.compactor.end_step()
+                self._will_gather = self.compactor.heap.would_help(self.pool.limit)
         elif self.under_pressure and 8 * missing < -self._capacity:
             self.leave_pressure()
+            self.pool.headroom = 0
 
     @property
     def replayed_bytes(self) -> int:
@@ -193,7 +196,7 @@ class WholeFirst(Router):
         if not call.info.is_repeatable:
             return run_eagerly(self.storages, call)
         run = _drawing_once if call.info.is_random else run_eagerly
-        return self.pool.retrying(lambda: run(self.storages, call), call.records)
+        return self.pool.retrying(partial(run, self.storages, call), call.records)
 
 
 def _drawing_once(storages: StorageTable, call: OpCall) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .box import Box, Shape
 
-_serials = count()
+next_serial = count().__next__
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +156,7 @@ class Node:
         self.nbytes = prod(shape) * dtype.itemsize
         self.tile_op, self.inputs = tile_op, tuple(inputs)
         self.data: Data | None = None
-        self.serial = next(_serials)  # larger than those of its inputs
+        self.serial = next_serial()  # larger than those of its inputs
         self.readers: WeakSet[Node] = WeakSet()
         self.holders = 0  # storages, and callers, that may still ask for it
         self.origin: object = None  # for messages: the call that made it

@@ -26,15 +26,20 @@ class Lockable(Protocol):
     busy: int
 
 
-@contextmanager
-def locked(storages: Sequence[Lockable]) -> Iterator[None]:
-    """Keep these storages from being evicted meanwhile."""
-    for storage in storages:
-        storage.busy += 1
-    try:
-        yield
-    finally:
-        for storage in storages:
+class locked:
+    """Keeps these storages from being evicted meanwhile."""
+
+    __slots__ = ("storages",)
+
+    def __init__(self, storages: Sequence[Lockable]) -> None:
+        self.storages = storages
+
+    def __enter__(self) -> None:
+        for storage in self.storages:
+            storage.busy += 1
+
+    def __exit__(self, *error: object) -> None:
+        for storage in self.storages:
             storage.busy -= 1
 
 
@@ -84,6 +89,7 @@ class MemoryPool(Blocks):
         self._slack = min(limit // 5, 256 * MIB + limit // 32) if self.arena else limit // 10
         # Grows with each trim. Idle blocks give way to it: spilling one costs less than the faults.
         self._more_slack = 0
+        self.headroom = 0  # more of it, where a fragmented allocator's refusals cost too much time
         # Writes start this far ahead of need. On a GPU that is only so during a pipeline.
         self._ahead = 0 if probe.is_capped else min(limit // 32, 256 * MIB)
         self._credit = self._unread = 0
@@ -95,7 +101,8 @@ class MemoryPool(Blocks):
     @property
     def room(self) -> int:
         """The bytes that can still be kept without spilling anything."""
-        return self._ceiling - self._slack - self._ahead - self.held
+        held = self.resident + self.user_tensors.nbytes + self.other
+        return self._ceiling - self._slack - self.headroom - self._ahead - held
 
     @property
     def capacity(self) -> int:
