@@ -79,7 +79,7 @@ class WholeFirst(Router):
             return
         self._ops, self._step_pass = 0, -1  # until the next op of a forward pass
         self.offloader.end_step()
-        step = self.history.end_step(self._capacity)
+        step = self.history.end_step(self._capacity, self.clock.lap())
         if (missing := step.peak - self._capacity) > 0:
             plan = plan_step(step, self._capacity, self.costs.rates(), is_asynchronous=True)
             # The host is idle now, while the device works through the backward pass.

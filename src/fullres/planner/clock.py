@@ -1,10 +1,20 @@
 """Follows, in modelled seconds, how far the device's kernels and copies have got."""
 
 from collections.abc import Callable
+from operator import sub
 from time import perf_counter
+from typing import NamedTuple
 
 _KERNELS_PER_READING = 8
 _LONGEST_QUEUEING = 0.01  # seconds, for so many kernels
+
+
+class Lap(NamedTuple):
+    """Seconds."""
+
+    kernels: float = 0.0
+    stalled: float = 0.0  # in which the kernels waited for whole tensors to cross the bus
+    host: float = 0.0
 
 
 class Clock:
@@ -15,6 +25,7 @@ class Clock:
         self._now = self._kernels_end = self._downloads_end = self._uploads_end = perf_counter()
         self._kernels = 0
         self.kernel_seconds = self.host_seconds = 0.0  # in all, so far
+        self._stalled, self._laps = 0.0, Lap()
 
     def run_kernel(self, seconds: float) -> None:
         """Queue a kernel. If the host has fallen behind, the model finds out within a few."""
@@ -38,7 +49,14 @@ class Clock:
 
     def wait_until(self, time: float) -> None:
         """Make the next kernel wait for `time`."""
-        self._kernels_end = max(self._kernels_end, time)
+        if time > self._kernels_end:
+            self._stalled += time - self._kernels_end
+            self._kernels_end = time
+
+    def lap(self) -> Lap:
+        """Return where the time has gone since the last call."""
+        before, self._laps = self._laps, Lap(self.kernel_seconds, self._stalled, self.host_seconds)
+        return Lap(*map(sub, self._laps, before))
 
     def upload(self, nbytes: int) -> float:
         """Queue a copy to the device after the kernels so far, and return when it ends."""

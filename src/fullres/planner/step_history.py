@@ -3,6 +3,7 @@
 from itertools import accumulate
 from math import inf
 
+from .clock import Lap
 from .step_plan import StepCost
 
 _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
@@ -11,6 +12,7 @@ _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backwa
 MOST_PER_OP = 4 / 5  # all the tensors of an op that runs whole
 _MOST_IF_ALL_WHOLE = 0.45  # one of those tensors, in a step that needs no tiles
 _MOST_BESIDE_TILES = 1 / 4  # and in a step that does
+_MOST_AFTER_STALLS = 1 / 10  # once such a step has waited for whole tensors to cross the bus
 
 
 class StepHistory:
@@ -32,6 +34,7 @@ class StepHistory:
         self._last_growth = self._least = 0
         self._working_sets: list[tuple[int, int]] = []  # per op, with its largest tensor
         self._share_beside_tiles = 1 / 5  # a guess, until a step has shown what crowds it
+        self._most_beside_tiles = _MOST_BESIDE_TILES
         self._widest = 0  # the most bytes that one op of this backward pass has read and written
         self._all_whole_in = inf  # the capacity in which the last step needed no tiles
 
@@ -68,7 +71,7 @@ class StepHistory:
         self._alive.append(alive)
         return int(self._scale * self._last_rises[place]) if place < len(self._last_rises) else None
 
-    def end_step(self, capacity: int) -> StepCost:
+    def end_step(self, capacity: int, lap: Lap) -> StepCost:
         """Return what the step would have cost plainly, and keep its course for the next one."""
         largest = max([n for n, _ in self._working_sets], default=0)
         peak, seconds = max([self._most, *self._alive]), self._seconds
@@ -80,8 +83,11 @@ class StepHistory:
             # Whole tensors beat tiles only while all that the next few ops use stays resident.
             crowding = [n for n, held in self._working_sets if min(8 * n, held) > capacity > 0]
             shares = [0.9 * n / capacity for n in crowding]
-            self._share_beside_tiles = min([_MOST_BESIDE_TILES, *shares])
             self._all_whole_in = max(largest / _MOST_IF_ALL_WHOLE, self._widest / MOST_PER_OP)
+            # More tiles would take the host about twice as long, and the kernels somewhat longer.
+            if self._all_whole_in > capacity and lap.stalled > lap.host + lap.kernels / 8:
+                self._most_beside_tiles = _MOST_AFTER_STALLS
+            self._share_beside_tiles = min([self._most_beside_tiles, *shares])
             self._scale = 1.0
         self._widest = 0
         self._made, self._alive, self._working_sets, self._seconds = [], [], [], 0.0
