@@ -25,6 +25,7 @@ from .routing import NOT_RUN, Router
 from .storage_table import TRACKED, StorageTable
 
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
+_LONGEST_PINNING = 5.0  # seconds, after one step
 _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops before it
 
 
@@ -39,6 +40,7 @@ class WholeFirst(Router):
         self._capacity, self._ops = 0, 0
         self._step_pass: int | None = None  # the backward pass whose end is that of the step
         self._will_gather = False  # when the next step begins
+        self._was_short = False  # of memory, in any step so far
 
     def try_eagerly(self, call: OpCall, backward_pass: int) -> Any:
         if backward_pass < 0:
@@ -82,8 +84,11 @@ class WholeFirst(Router):
         step = self.history.end_step(self._capacity, self.clock.lap())
         if (missing := step.peak - self._capacity) > 0:
             plan = plan_step(step, self._capacity, self.costs.rates(), is_asynchronous=True)
-            # The host is idle now, while the device works through the backward pass.
-            self.pool.below.prepare(0 if plan.is_tiled else plan.swapped, self.clock.lead() / 2)
+            # The host is idle now, while the device works through the backward pass. A second
+            # such step shows a loop, in which pinning pays even if the device must wait for it.
+            seconds = _LONGEST_PINNING if self._was_short else self.clock.lead() / 2
+            self.pool.below.prepare(0 if plan.is_tiled else plan.swapped, seconds)
+            self._was_short = True
             if self.compactor:
                 self.compactor.end_step()
                 self._will_gather = self.compactor.heap.would_help(self.pool.limit)
