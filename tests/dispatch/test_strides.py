@@ -125,6 +125,18 @@ print(y.stride() == torch.conv2d(x, weight).stride(), run.report().ops_tiled["co
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 1\n"
 
 
+@pytest.mark.slow
+def test_a_meta_kernel_written_in_python_in_such_a_program():
+    program = """
+import fullres, torch
+x = torch.ones(64, 64)
+with fullres.budget("1GiB", tile="4KiB", device="cpu") as run:
+    y = torch.stack([x, x])
+print(y.sum().item(), run.report().ops_tiled["stack"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "8192.0 1\n"
+
+
 def test_fake_tensors_take_no_memory_below_the_mode():
     with tiled(), torch_private.below_the_mode(), torch_private.fake_tensors():
         x = torch.empty(1, 1 << 20, 1 << 20, 4).permute(0, 3, 1, 2)

@@ -21,7 +21,8 @@ from fullres.dispatch.random_ops import is_aligned, is_one_launch
 from fullres.ops.registry import Layout
 
 needs_cuda_build = pytest.mark.skipif(
-    not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build, but no GPU"
+    not torch.backends.cuda.is_built() or torch.__version__ < "2.10",
+    reason="fake CUDA tensors need a CUDA build, and on older PyTorch a driver",
 )
 
 aten = torch.ops.aten
@@ -278,6 +279,7 @@ def test_cudnn_batch_norm(cudnn_batch_norm, half, layout, training):
     check(norm, *inputs, ops=ops, **({"rtol": 2e-3, "atol": 2e-3} if half else {}))
 
 
+@pytest.mark.skipif(not hasattr(aten, "_fused_rms_norm"), reason="this PyTorch has no such op")
 def test_fused_rms_norm(library):
     def forward(x, shape, weight, eps):
         rstd = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -346,11 +348,13 @@ def fused_kernels(library):
 
     def cudnn(q, k, v, bias, wants_lse, *options):
         out, lse = attention_forward(q, k, v, bias)
-        lse = lse[..., None] if wants_lse else None
+        twins = [tensor.to("meta") for tensor in (q, k, v)]
+        declared = aten._scaled_dot_product_cudnn_attention(*twins, None, True)[1]
+        lse = lse.view(declared.shape) if wants_lse else None  # versions differ in its last axis
         return out, lse, None, None, q.shape[2], k.shape[2], *seeds(), None
 
     def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, *rest):
-        return attention_backward(grad, q, k, v, bias, out, lse[..., 0])[:3]
+        return attention_backward(grad, q, k, v, bias, out, lse.flatten(2))[:3]
 
     for kernel in (flash, flash_backward, efficient, efficient_backward, cudnn, cudnn_backward):
         name, gap, end = kernel.__name__.partition("_")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ir.box import dense_strides, is_dense
-from ..ir.node import Node, SourceLocation
+from ..ir.node import Node, SourceLocation, next_serial
 from ..ir.traversal import pending
 from ..ops.aten.masked import Counting
 from ..ops.primitives.map import elementwise
@@ -57,7 +57,7 @@ def build(
 ) -> Built:  # fmt: skip
     """Apply `rule` to a call, or raise `Unsupported` if it does not cover the arguments."""
     device, tensors = storages.device, dict[Node, Tensor]()
-    first = Node((), torch.bool).serial
+    first = next_serial()
 
     def node_of(tensor: Tensor) -> Node | None:
         if not tensor.numel():

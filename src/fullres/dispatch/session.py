@@ -88,6 +88,7 @@ class Session:
                 "A fullres budget is already active in this process, and budgets do not nest. "
                 "Remove the inner `fullres.budget`, or run the script without `fullres run`."
             )
+        torch_private.prepare_meta_kernels()  # before memory is counted
         with ExitStack() as exits:
             exits.callback(self._close)
             applied = exits.enter_context(self._applied)

@@ -30,6 +30,7 @@ _SAMPLED = {
     "smooth_l1_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",
     "binary_cross_entropy_with_logits", "huber_loss", "huber_loss_backward", "linalg_vector_norm",
     "flip", "roll", "sort", "tril", "triu", "index", "index_add", "index_copy", "index_fill",
+    "cat",
 }  # fmt: skip
 _CONTIGUOUS = {"native_layer_norm", "native_layer_norm_backward", "glu_backward", "im2col"}
 # On some devices these follow the memory format of their input, as upsampling and the vendors'
@@ -45,6 +46,7 @@ _MAY_KEEP_FORMAT: dict[str, Callable[[Tensor], Tensor]] = {
     "replication_pad2d": lambda x: F.pad(x, [1] * 4, "replicate"),
     "replication_pad3d": lambda x: F.pad(x, [1] * 6, "replicate"),
 }
+_POOLS = {"max_pool2d_with_indices", "avg_pool2d"}  # all their results do, on every device
 _TRANSFORMS = {"_fft_r2c", "_fft_c2c", "_fft_c2r"}
 _VENDOR_NORMS = {"cudnn_batch_norm", "miopen_batch_norm"}
 
@@ -96,6 +98,7 @@ def _by_meta(
     def twin(t: Tensor) -> Tensor:
         return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device or t.device)
 
+    torch_private.prepare_meta_kernels()
     kwargs = kwargs | {name: None for name in ("generator", "pin_memory") if name in kwargs}
     placed = device and any(argument.name == "device" for argument in info.arguments)
     named = map_tensors(twin, kwargs) | ({"device": torch.device("meta")} if placed else {})
@@ -120,6 +123,10 @@ def _reordered(
         )
     forward = name.removesuffix("_backward")
     x = tensors[0]
+    if forward in _POOLS:
+        x = x if forward == name else tensors[1]
+        order = channels_last(4) if torch_private.suggests_channels_last(x) else None
+        return tuple(replace(each, strides=dense_strides(each.shape, order)) for each in results)
     if forward in _MAY_KEEP_FORMAT and _keeps_format(forward, x.device):
         x = x if forward == name else tensors[1]  # a backward op takes the gradient first
     elif name not in _VENDOR_NORMS | _CONTIGUOUS and not ("upsample" in name and name == forward):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ir.tiles import storage_of
 from . import torch_private
-from .op_info import OpCall, map_tensors, tensors_in
+from .op_info import OpCall, map_tensors
 from .storage_table import StorageTable
 
 
@@ -23,12 +24,16 @@ def view(storages: StorageTable, call: OpCall) -> Any:
         return info.op(*call.args, **call.kwargs)
     memory = torch.empty(record.nbytes // base.itemsize, dtype=base.dtype, device="meta")
     twin = memory.as_strided(base.shape, base.stride(), base.storage_offset())
-    twins = info.op(twin, *rest, **call.kwargs)
-    unusual = any(t.dtype != base.dtype or t.is_conj() or t.is_neg() for t in tensors_in([twins]))
-    if info.in_place or unusual:
+    if info.in_place:
         return NotImplemented
+    twins = info.op(torch_private.with_bits_of(base, twin), *rest, **call.kwargs)
 
     def alike(twin: Tensor) -> Tensor:
-        return torch_private.reinterpret(base, twin.shape, twin.stride(), twin.storage_offset())
+        origin = base
+        if twin.dtype != base.dtype:  # a view without elements asks nothing of the storage
+            with torch_private.reads_allowed(storage := storage_of(base)):
+                origin = base.new_empty(0, dtype=twin.dtype).set_(storage, 0, (0,), (1,))
+        view = torch_private.reinterpret(origin, twin.shape, twin.stride(), twin.storage_offset())
+        return torch_private.with_bits_of(twin, view)
 
     return map_tensors(alike, twins)

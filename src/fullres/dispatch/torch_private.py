@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 from weakref import ref
 
@@ -444,6 +445,13 @@ def reinterpret(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor
     return _C._dynamo.guards._reinterpret_tensor(tensor, tuple(shape), tuple(strides), shift)
 
 
+def with_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
+    """Mark `tensor` as lazily conjugated or negated if `model` is, and return it."""
+    _C._set_conj(tensor, model.is_conj())
+    _C._set_neg(tensor, model.is_neg())
+    return tensor
+
+
 def release_memory(storage: UntypedStorage) -> None:
     if CAN_SWAP:
         empty = _C._construct_storage_from_data_pointer(0, storage.device, storage.nbytes())
@@ -564,14 +572,21 @@ def _references_to_unnamed_storage() -> int:
     return sys.getrefcount(storage_of(tensor))
 
 
+@cache
+def prepare_meta_kernels() -> None:
+    """Import the compiler for those that would. In 2.7 that import fails below a mode."""
+    if not CAN_SWAP:
+        with _C._EnableTorchFunction():
+            import_module(COMPILER)
+
+
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.utils._python_dispatch import _disable_current_modes
 
-    # The first one imports the compiler, which in PyTorch 2.7 needs a function mode to work.
-    with _C._EnableTorchFunction():  # type: ignore[attr-defined]
-        mode = FakeTensorMode()
+    prepare_meta_kernels()
+    mode = FakeTensorMode()
     mode.cache_enabled = False  # all modes share that cache, and nothing bounds it
     with ExitStack() as stack:
         keys = _C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot

@@ -29,6 +29,7 @@ class PoolWindow:
         self.rank = 3 if "3d" in call.name else 2
         kernel, stride, padding = options[0], options[1] or options[0], options[2]
         dilation, self.ceil = options[3:5] if call.name.startswith("max") else (1, options[3])
+        require(call.name.startswith("max") or options[5] != 0)  # the kernel refuses that divisor
         sizes = [per_axis(n, self.rank) for n in (kernel, stride, padding, dilation)]
         self.windows = windows(x[-self.rank :], y[-self.rank :], *sizes)
         self.options, self.space = options, x[-self.rank :]

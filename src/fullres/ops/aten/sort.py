@@ -11,12 +11,19 @@ from ..primitives.map import along
 from ..registry import RuleContext, require, rule
 from .reduction import axes_of
 
+# PyTorch 2.7 sorts these types, but cannot gather them.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def _ranked(call: RuleContext, x: Node, dim: int, places: Callable[[Tensor], Tensor]) -> Any:
     (axis,), shape = axes_of(dim, x.rank), call.result.shape
     require(x.numel > x.shape[axis])
     indices = along(places, [axis], shape, torch.int64, x, is_fusion_root=True, temporaries=2)
-    return along(lambda t, i: t.gather(axis, i), [axis], shape, x.dtype, x, indices), indices
+
+    def gathered(tile: Tensor, at: Tensor) -> Tensor:
+        return tile.view(_SIGNED.get(tile.dtype, tile.dtype)).gather(axis, at).view(tile.dtype)
+
+    return along(gathered, [axis], shape, x.dtype, x, indices), indices
 
 
 @rule("sort.default", "sort.stable", last_resort=True)
