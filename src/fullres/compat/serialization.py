@@ -4,6 +4,7 @@ Both hold every storage until they return, which would keep all of them in memor
 PyTorch version needs this, and those without `torch_private.CAN_SWAP` also need `nbytes` patched.
 """
 
+import gc
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -62,6 +63,9 @@ def _save(session: Session, save: Any, state: Any, archive: Any, *args: Any, **k
         during.enter_context(wrapped(UntypedStorage, "data_ptr", address))
         if not torch_private.CAN_SWAP:
             during.enter_context(wrapped(UntypedStorage, "nbytes", size))
+            if session.engine and session.engine.router.under_pressure:
+                # Its pickler's class is garbage that names every storage, so none could spill.
+                during.callback(gc.collect)
         return save(state, _Archive(archive, write_record=write_record), *args, **kwargs)
 
 
