@@ -143,7 +143,9 @@ def interrupted_training(budget, countdown, fault):
     return [saved, checkpoint()], countdown - mode.countdown
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.heavy] * (n % 2)) for n in range(12)]
+)
 def test_a_failure_at_any_op_leaves_what_it_leaves_plainly(seed):
     fault = (KeyboardInterrupt, ValueError, fullres.BudgetError)[seed % 3]
     _, ops = interrupted_training(nullcontext(), 10**6, fault)

@@ -120,9 +120,9 @@ def compared(op, dtype):
         yield sample, want, got
 
 
-def supporting(*dtypes):
+def supporting(*dtypes, marks=()):
     return [
-        pytest.param(op, dtype, id=f"{name_of(op)}-{dtype}")
+        pytest.param(op, dtype, id=f"{name_of(op)}-{dtype}", marks=marks)
         for op in OPS
         for dtype in dtypes
         if dtype in op.supported_dtypes("cpu")
@@ -130,7 +130,10 @@ def supporting(*dtypes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "dtype"), supporting(torch.float64, torch.complex128))
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    supporting(torch.float64) + supporting(torch.complex128, marks=pytest.mark.heavy),
+)
 def test_samples(op, dtype, declined):
     for sample, want, got in compared(op, dtype):
         torch.testing.assert_close(
