@@ -16,6 +16,7 @@ from .workloads import LARGE, spelled
 
 CARDS_GB = (4, 6, 8, 11)
 CONTEXT_GB = 0.6
+_SETTLING = 4  # steps, in which fullres pins memory and tries how much to tile
 
 
 def main(argv=None):
@@ -54,9 +55,9 @@ def main(argv=None):
             else:
                 # Up to three shares of the time left: one slow side must not take it all.
                 seconds = (deadline - time.monotonic()) * min(1, 3 / sides_left)
-                result = _measure(
-                    replace(trial, peer=peer, budget=limit, new_size=bool(card)), seconds
-                )
+                settling = _SETTLING if card and not args.quick else 0
+                own = replace(trial, peer=peer, budget=limit, settling=settling)
+                result = _measure(replace(own, new_size=bool(card)), seconds)
             sides_left -= 1
             plain = plain or result
             sound &= not result.get("error") and not _faults(result, plain, limit)

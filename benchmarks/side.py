@@ -72,6 +72,8 @@ def _train(trial, device):
             if heap.forget_peak():
                 peak = Peak(device)
                 uncounted = sum(tensor.nbytes for tensor in (*model.parameters(), *batch))
+        for _ in range(trial.settling):
+            step()
         moved = _moved(run)
         result["seconds"] = median(step() for _ in range(trial.steps - 1))
         result["moved_bytes"] = (_moved(run) - moved) // (trial.steps - 1)

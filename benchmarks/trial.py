@@ -20,6 +20,8 @@ class Trial:
     peer: str = "plain"
     device: str = "cpu"
     steps: int = 2
+    settling: int = 0
+    """How many more steps follow the first one without being timed."""
     budget: int | None = None
     disk_rate: float | None = None
     """Bytes per second, if the store is throttled."""

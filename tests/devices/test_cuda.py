@@ -8,7 +8,7 @@ from itertools import chain, pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CLOSE, assert_tiled, check, in_layout, is_virtual, randn, tiled
+from harness import CLOSE, assert_tiled, check, engine, in_layout, is_virtual, randn, tiled
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -115,6 +115,20 @@ def test_cudnn_workspaces_stay_within_the_limit(benchmark):
         want = step(twin, image)
     assert_tiled(run.report(), "convolution cudnn_batch_norm|miopen_batch_norm")
     assert distance(got, want) < 1e-3
+
+
+def test_timestamps_measure_the_kernels_between_them():
+    x = torch.ones(1024, 1024, device=DEVICE)
+    with fullres.budget("1GiB", device=DEVICE):
+        (x @ x).sum().item()
+        timestamp = engine().backend.timestamp
+        first, second = timestamp(), timestamp()
+        for _ in range(8):
+            x @ x
+        third = timestamp()
+        torch.cuda.synchronize()
+    assert third.query()
+    assert second.elapsed_time(third) > first.elapsed_time(second) >= 0
 
 
 def test_the_allocator_is_uncapped_after_the_exit():

@@ -19,6 +19,7 @@ from fullres.dispatch import torch_private, whole_first
 from fullres.dispatch.flags import current_flags
 from fullres.dispatch.storage_record import State
 from fullres.memory.tiers.host import Host
+from fullres.planner.clock import Lap
 from fullres.sizes import KIB, MIB
 
 SHAPE = 2, 4, 40, 52  # 130 KiB in float64
@@ -124,6 +125,20 @@ def test_only_tensors_that_are_too_large_are_tiled(offloading, bus):
     torch.testing.assert_close(got, want, **CLOSE | {"atol": 1e-6})
     assert tiled["tanh"] == 2
     assert "gelu" not in tiled
+
+
+def test_a_stalled_step_is_exact_while_more_tiles_are_tried(offloading):
+    large = nn.Upsample(scale_factor=3), nn.Conv2d(4, 4, 3).double(), nn.Tanh(), nn.AvgPool2d(3)
+    model, x = nn.Sequential(network(2), *large, network(2)), randn(2, 4, 52, 52)
+    want, gelus = train(copy.deepcopy(model), [x]), []
+    with offloading("both", 1600 * KIB) as offloader:
+        offloader.clock.lap = lambda: Lap(stalled=1.0)
+        for _ in range(5):
+            torch.testing.assert_close(
+                train(copy.deepcopy(model), [x]), want, **CLOSE | {"atol": 1e-6}
+            )
+            gelus.append(engine().observer.op_stats.tiled_by_op().get("gelu", 0))
+    assert 0 == gelus[1] < gelus[2] < gelus[3] == gelus[4]
 
 
 def test_a_step_that_fits_moves_nothing(offloading):

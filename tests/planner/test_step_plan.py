@@ -1,7 +1,6 @@
 import pytest
 
 from fullres.devices.typical import TYPICAL_GPU
-from fullres.planner.clock import Lap
 from fullres.planner.step_history import StepHistory
 from fullres.planner.step_plan import StepCost, plan_step
 from fullres.sizes import GIB, MIB
@@ -22,11 +21,11 @@ def test_what_the_bus_carries_during_the_forward_pass_is_free():
     assert (plan.swapped, plan.recomputed, plan.seconds) == (2 * GIB, 0, STEP.seconds)
 
 
-def run_step(history, size, capacity=10**9, per_op=2, lap=None):
+def run_step(history, size, capacity=10**9, per_op=2):
     """Make ten activations beside 100 bytes of weights, and return the peaks that were expected."""
     expected = [history.add_forward(size, 100 + layer * size, 0.01) for layer in range(10)]
     rises = [history.add_backward(100 + n * size, size, per_op * size) for n in (9, 11, 5, 6, 1)]
-    history.end_step(capacity, lap or Lap())
+    history.end_step(capacity)
     return expected, rises
 
 
@@ -46,13 +45,14 @@ def test_large_tensors_stay_whole_only_if_no_op_needs_tiles(per_op, is_whole):
     assert (history.largest_whole(3 * GIB) >= GIB) == is_whole
 
 
-@pytest.mark.parametrize(
-    ("stalled", "host", "is_whole"), [(0.1, 0.1, True), (1.0, 0.1, False), (1.0, 1.0, True)]
-)
-def test_a_step_in_tiles_takes_more_of_them_if_the_bus_held_it_up(stalled, host, is_whole):
+@pytest.mark.parametrize(("per_op", "is_whole"), [(2, True), (5, False)])
+def test_only_a_step_in_tiles_takes_more_of_them_when_asked(per_op, is_whole):
     history = StepHistory()
-    run_step(history, GIB, 5 * GIB, per_op=5, lap=Lap(1.0, stalled, host))
+    run_step(history, GIB, 5 * GIB, per_op)
+    history.tiles_more = True
     assert (history.largest_whole(5 * GIB) >= 3 * GIB // 4) == is_whole
+    history.tiles_more = False
+    assert history.largest_whole(5 * GIB) >= 3 * GIB // 4
 
 
 def test_a_larger_input_changes_to_tiles_at_its_first_op():

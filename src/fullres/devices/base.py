@@ -1,7 +1,9 @@
 """All that the engine knows about a device: its memory probe, its backing store, its speeds."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Protocol
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -26,6 +28,27 @@ class Heap(Protocol):
 
     def map(self, refusal: str, limit: int) -> HeapMap | None:
         """Return the allocator's state after it has refused a request with that message."""
+
+
+class Timestamp(Protocol):
+    """A point in the device's work, as a CUDA event is."""
+
+    def query(self) -> bool:
+        """Return whether the device has got there."""
+
+    def elapsed_time(self, end: Any, /) -> float:
+        """Return the milliseconds up to a later timestamp that the device has reached."""
+
+
+@dataclass(frozen=True)
+class HostTimestamp:
+    seconds: float = field(default_factory=perf_counter)
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "HostTimestamp") -> float:
+        return 1000 * (end.seconds - self.seconds)
 
 
 class Backend(ABC):
@@ -83,6 +106,10 @@ class Backend(ABC):
     def launch_seconds(self) -> float:
         """Return the host's time for queueing one kernel."""
         return launch_seconds(self.device)
+
+    def timestamp(self) -> Timestamp:
+        """Mark the end of the work that is queued so far."""
+        return HostTimestamp()
 
     def follow_stream(self) -> None:  # noqa: B027
         """Order the work to come after all that the engine has done so far."""

@@ -14,7 +14,7 @@ from ..memory.tiers.host import Event, Host
 from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import GIB, MIB, Size
 from . import nvml, rates
-from .base import Backend
+from .base import Backend, Timestamp
 from .cuda_heap import CudaHeap
 from .local_ranks import local_world_size
 from .typical import TYPICAL_GPU
@@ -169,6 +169,9 @@ class CudaBackend(Backend):
 
     def launch_seconds(self) -> float:
         return rates.measured(rates.launch_seconds, TYPICAL_GPU.launch, self.device)
+
+    def timestamp(self) -> Timestamp:
+        return self.streams.current().record_event(torch.cuda.Event(enable_timing=True))
 
     def follow_stream(self) -> None:
         """Chain the user's streams, since deferred work may run on another than its call did."""

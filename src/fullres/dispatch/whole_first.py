@@ -11,6 +11,7 @@ import torch
 from ..devices.base import Backend
 from ..devices.registry import backend_for
 from ..memory.oom import InternalOOM, is_refusal
+from ..planner.autotune import Autotuner
 from ..planner.step_history import MOST_PER_OP, StepHistory
 from ..planner.step_plan import plan_step
 from .compact import Compactor
@@ -36,7 +37,7 @@ class WholeFirst(Router):
         self.prefetcher = Prefetcher(offloader)
         self.compactor = Compactor(offloader, backend.heap) if backend.heap else None
         self.costs, self.clock, self.log = offloader.costs, offloader.clock, offloader.log
-        self.history = StepHistory()
+        self.history, self.autotuner = StepHistory(), Autotuner(backend.timestamp)
         self._capacity, self._ops = 0, 0
         self._step_pass: int | None = None  # the backward pass whose end is that of the step
         self._will_gather = False  # when the next step begins
@@ -81,8 +82,11 @@ class WholeFirst(Router):
             return
         self._ops, self._step_pass = 0, -1  # until the next op of a forward pass
         self.offloader.end_step()
-        step = self.history.end_step(self._capacity, self.clock.lap())
+        made, lap = self.history.made, self.clock.lap()
+        step = self.history.end_step(self._capacity)
         if (missing := step.peak - self._capacity) > 0:
+            if self.history.needs_tiles(self._capacity):
+                self.autotuner.end_step(made, lap)
             plan = plan_step(step, self._capacity, self.costs.rates(), is_asynchronous=True)
             # The host is idle now, while the device works through the backward pass. A second
             # such step shows a loop, in which pinning pays even if the device must wait for it.
@@ -171,6 +175,8 @@ class WholeFirst(Router):
         Returns whether the step may run short of memory.
         """
         offloader, capacity = self.offloader, self._capacity
+        if self._was_short and not self.history.made:
+            self.history.tiles_more = self.autotuner.begin_step()
         peak = self.history.add_forward(nbytes, alive, seconds)
         offloader.largest_whole = self.history.largest_whole(capacity)
         expected = alive + capacity // 4 if peak is None else peak

@@ -3,7 +3,6 @@
 from itertools import accumulate
 from math import inf
 
-from .clock import Lap
 from .step_plan import StepCost
 
 _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
@@ -12,7 +11,7 @@ _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backwa
 MOST_PER_OP = 4 / 5  # all the tensors of an op that runs whole
 _MOST_IF_ALL_WHOLE = 0.45  # one of those tensors, in a step that needs no tiles
 _MOST_BESIDE_TILES = 1 / 4  # and in a step that does
-_MOST_AFTER_STALLS = 1 / 10  # once such a step has waited for whole tensors to cross the bus
+_MOST_IF_CROWDED = 1 / 10  # and where the autotuner asks for more tiles
 
 
 class StepHistory:
@@ -25,6 +24,7 @@ class StepHistory:
 
     def __init__(self) -> None:
         self.peak: int | None = None  # expected of this step, and None in the first
+        self.tiles_more = False
         self._made: list[int] = []  # the running total of bytes, after each op of the forward pass
         self._alive: list[int] = []  # at each op of the backward pass
         self._start = self._most = 0
@@ -34,14 +34,23 @@ class StepHistory:
         self._last_growth = self._least = 0
         self._working_sets: list[tuple[int, int]] = []  # per op, with its largest tensor
         self._share_beside_tiles = 1 / 5  # a guess, until a step has shown what crowds it
-        self._most_beside_tiles = _MOST_BESIDE_TILES
         self._widest = 0  # the most bytes that one op of this backward pass has read and written
         self._all_whole_in = inf  # the capacity in which the last step needed no tiles
 
+    @property
+    def made(self) -> int:
+        """The bytes that this step's forward pass has made so far."""
+        return self._made[-1] if self._made else 0
+
+    def needs_tiles(self, capacity: int) -> bool:
+        return self._scale * self._all_whole_in > capacity
+
     def largest_whole(self, capacity: int) -> int:
         """Return the size of the largest tensor that ops should take whole."""
-        all_whole = self._scale * self._all_whole_in <= capacity
-        return int(capacity * (_MOST_IF_ALL_WHOLE if all_whole else self._share_beside_tiles))
+        if not self.needs_tiles(capacity):
+            return int(capacity * _MOST_IF_ALL_WHOLE)
+        most = _MOST_IF_CROWDED if self.tiles_more else _MOST_BESIDE_TILES
+        return int(capacity * min(most, self._share_beside_tiles))
 
     def add_forward(self, nbytes: int, alive: int, seconds: float) -> int | None:
         """Note an op that makes `nbytes` beside `alive` bytes, and return the expected peak."""
@@ -71,7 +80,7 @@ class StepHistory:
         self._alive.append(alive)
         return int(self._scale * self._last_rises[place]) if place < len(self._last_rises) else None
 
-    def end_step(self, capacity: int, lap: Lap) -> StepCost:
+    def end_step(self, capacity: int) -> StepCost:
         """Return what the step would have cost plainly, and keep its course for the next one."""
         largest = max([n for n, _ in self._working_sets], default=0)
         peak, seconds = max([self._most, *self._alive]), self._seconds
@@ -82,12 +91,8 @@ class StepHistory:
             self._last_made, self._last_growth = self._made, peak - self._start
             # Whole tensors beat tiles only while all that the next few ops use stays resident.
             crowding = [n for n, held in self._working_sets if min(8 * n, held) > capacity > 0]
-            shares = [0.9 * n / capacity for n in crowding]
+            self._share_beside_tiles = min([0.9 * n / capacity for n in crowding], default=inf)
             self._all_whole_in = max(largest / _MOST_IF_ALL_WHOLE, self._widest / MOST_PER_OP)
-            # More tiles would take the host about twice as long, and the kernels somewhat longer.
-            if self._all_whole_in > capacity and lap.stalled > lap.host + lap.kernels / 8:
-                self._most_beside_tiles = _MOST_AFTER_STALLS
-            self._share_beside_tiles = min([self._most_beside_tiles, *shares])
             self._scale = 1.0
         self._widest = 0
         self._made, self._alive, self._working_sets, self._seconds = [], [], [], 0.0
