@@ -23,7 +23,7 @@ _NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _STATISTICS_MERGERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 _STATISTICS_WRITERS = _NORMS | _STATISTICS_MERGERS | {"batch_norm_update_stats"}
 _OVERWRITERS = {"copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"}
-_NO_TENSORS = {int, float, bool, type(None)}
+CONSTANTS = {int, float, bool, type(None)}
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_values", "_indices"),
     torch.sparse_csr: ("values", "crow_indices", "col_indices"),
@@ -214,7 +214,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
     found = []
     for argument in arguments:
-        if type(argument) in _NO_TENSORS:  # `isinstance` is slow to say that these are none
+        if type(argument) in CONSTANTS:  # `isinstance` is slow to say that these are no tensors
             continue
         if isinstance(argument, Tensor):
             found.append(argument)

@@ -22,7 +22,7 @@ from torch import Tensor, UntypedStorage
 from ..ir.tiles import storage_of
 from . import torch_private
 from .flags import Flags, current_flags
-from .op_info import OpCall, OpInfo, info_of, tensors_in
+from .op_info import CONSTANTS, OpCall, OpInfo, info_of, tensors_in
 from .storage_record import StorageRecord
 from .storage_table import StorageTable
 
@@ -44,7 +44,6 @@ _COMPARING = {
     "dist", "scatter_reduce", "index_reduce", "segment_reduce", "_cdist_forward", "_pdist_forward",
 }  # fmt: skip
 _MASKED_SCALE = torch.ops.aten.native_dropout_backward.default
-_CONSTANTS = {int, float, bool, type(None)}
 _serials = count()
 
 
@@ -115,7 +114,7 @@ class ReplayLog:
         if call.info.is_norm and args[5]:  # the running statistics must be updated only once
             args = (*args[:3], None, None, *args[5:])
         try:
-            replay.args = [a if type(a) in _CONSTANTS else self._operand(a, replay) for a in args]
+            replay.args = [a if type(a) in CONSTANTS else self._operand(a, replay) for a in args]
         except _NotRepeatable:
             return None
         return None if call.kwargs and tensors_in(call.kwargs.values()) else replay
@@ -254,7 +253,7 @@ def run_recipe(recipe: Recipe) -> UntypedStorage:
 
 def _run(replay: Replay, memory: dict[Version, Any]) -> list[Any]:
     """Return the storage of each result."""
-    args = [a if type(a) in _CONSTANTS else _tensor(a, memory) for a in replay.args]
+    args = [a if type(a) in CONSTANTS else _tensor(a, memory) for a in replay.args]
     with replay.flags() if replay.flags else nullcontext():
         returned = replay.info.kernel(*args, **replay.kwargs)
     results = (returned,) if isinstance(returned, Tensor) else returned
