@@ -16,7 +16,7 @@ _TRIAL_STEPS = 2  # the first step after a change may have to pin memory
 _REMEMBERED_STEPS = 3
 
 
-class _Step(NamedTuple):
+class _TimedStep(NamedTuple):
     tiles_more: bool
     began: Timestamp
     ended: Timestamp
@@ -30,7 +30,7 @@ class Autotuner:
         self._timestamp = timestamp
         self._tiles_more = self._has_stalled = False
         self._began: Timestamp | None = None
-        self._queued: deque[_Step] = deque(maxlen=_REMEMBERED_STEPS)
+        self._queued: deque[_TimedStep] = deque(maxlen=_REMEMBERED_STEPS)
         self._seconds_per_byte = {
             way: deque[float](maxlen=_REMEMBERED_STEPS) for way in (False, True)
         }
@@ -51,6 +51,6 @@ class Autotuner:
         """Note a step that needed tiles, and whose forward pass made `nbytes`."""
         began, self._began = self._began, None
         if began is not None and nbytes:
-            self._queued.append(_Step(self._tiles_more, began, self._timestamp(), nbytes))
+            self._queued.append(_TimedStep(self._tiles_more, began, self._timestamp(), nbytes))
             # More tiles would take the host about twice as long, and the kernels somewhat longer.
             self._has_stalled |= lap.stalled > lap.host + lap.kernels / 8
