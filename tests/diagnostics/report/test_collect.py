@@ -152,3 +152,9 @@ def test_an_error_is_in_the_report_only_if_it_ended_the_budget():
             assert run.report().failure is None
         raise KeyError("label")
     assert run.report().failure == "KeyError: 'label'"
+
+
+def test_a_budget_that_saw_no_work_says_so():
+    with fullres.budget() as run:
+        pass
+    assert str(run.report()).startswith("fullres: no work reached a device in ")

@@ -23,7 +23,9 @@ def summary(report: ReportFields) -> str:
         f"fullres: peak {format_size(report.peak_bytes)} of a {format_size(report.budget_bytes)} "
         f"budget on {report.device}, in {format_seconds(report.seconds)}"
     ]
-    if was_short(report):
+    if report.device == "none":
+        lines = [f"fullres: no work reached a device in {format_seconds(report.seconds)}"]
+    elif was_short(report):
         lines += _work(report)
     elif report.failure or report.peak_bytes > report.budget_bytes:
         lines.append("  nothing was tiled or spilled")
