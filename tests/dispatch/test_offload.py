@@ -5,6 +5,7 @@ import ctypes
 import io
 import random
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from memory.late_streams import LateStreams, make_late
 from torch import nn
 
 import fullres
+from fullres.devices.base import HostTimestamp
 from fullres.devices.cpu import CpuBackend
 from fullres.dispatch import torch_private, whole_first
 from fullres.dispatch.flags import current_flags
@@ -139,6 +141,21 @@ def test_a_stalled_step_is_exact_while_more_tiles_are_tried(offloading):
             )
             gelus.append(engine().observer.op_stats.tiled_by_op().get("gelu", 0))
     assert 0 == gelus[1] < gelus[2] < gelus[3] == gelus[4]
+
+
+def test_no_timestamp_is_left_for_the_garbage_collector_of_a_forked_child(offloading):
+    stamps = WeakSet()
+
+    def timestamp():
+        stamps.add(stamp := HostTimestamp())
+        return stamp
+
+    with offloading("both", 1600 * KIB):
+        router = engine().router
+        router.autotuner._timestamp = timestamp
+        train(network(), [randn(*SHAPE)] * 2)
+        assert stamps
+    assert not stamps
 
 
 def test_a_step_that_fits_moves_nothing(offloading):

@@ -105,6 +105,7 @@ class WholeFirst(Router):
         return self.offloader.remat.recomputed_bytes
 
     def close(self) -> None:
+        self.autotuner.close()
         self.offloader.close()
 
     def _run(self, call: OpCall, cost: Footprint, in_backward: bool) -> Any:

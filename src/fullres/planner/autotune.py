@@ -54,3 +54,8 @@ class Autotuner:
             self._queued.append(_TimedStep(self._tiles_more, began, self._timestamp(), nbytes))
             # More tiles would take the host about twice as long, and the kernels somewhat longer.
             self._has_stalled |= lap.stalled > lap.host + lap.kernels / 8
+
+    def close(self) -> None:
+        """Free the timestamps now, since a forked child cannot."""
+        self._began = None
+        self._queued.clear()
