@@ -47,7 +47,7 @@ def test_the_report_follows_a_traceback(run, tmp_path):
     budgeted = run("1 / 0", "-m", "fullres", "run", "--report", "r.html", "train.py")
     assert "ZeroDivisionError: division by zero" in (tmp_path / "r.html").read_text("utf-8")
     assert (budgeted.returncode, budgeted.stdout) == (1, "")
-    assert budgeted.stderr.startswith(plain.stderr + "fullres: peak")
+    assert budgeted.stderr.startswith(plain.stderr + "fullres: no work reached a device")
 
 
 @pytest.mark.slow
