@@ -56,8 +56,10 @@ def main(argv=None):
                 # Up to three shares of the time left: one slow side must not take it all.
                 seconds = (deadline - time.monotonic()) * min(1, 3 / sides_left)
                 settling = _SETTLING if card and not args.quick else 0
-                own = replace(trial, peer=peer, budget=limit, settling=settling)
-                result = _measure(replace(own, new_size=bool(card)), seconds)
+                result = _measure(
+                    replace(trial, peer=peer, budget=limit, settling=settling, new_size=bool(card)),
+                    seconds,
+                )
             sides_left -= 1
             plain = plain or result
             sound &= not result.get("error") and not _faults(result, plain, limit)

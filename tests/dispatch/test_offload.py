@@ -93,6 +93,11 @@ def train(model, inputs):
     return losses, model.state_dict(), [p.grad for p in model.parameters()]
 
 
+def network_with_a_large_middle():
+    large = nn.Upsample(scale_factor=3), nn.Conv2d(4, 4, 3).double(), nn.Tanh(), nn.AvgPool2d(3)
+    return nn.Sequential(network(2), *large, network(2))
+
+
 def state_of(tensor):
     return engine().storages.find(tensor).state
 
@@ -118,8 +123,7 @@ def test_training_gives_the_same_bits(offloading, bus):
 
 @pytest.mark.parametrize("bus", BUSES)
 def test_only_tensors_that_are_too_large_are_tiled(offloading, bus):
-    large = nn.Upsample(scale_factor=3), nn.Conv2d(4, 4, 3).double(), nn.Tanh(), nn.AvgPool2d(3)
-    model, inputs = nn.Sequential(network(2), *large, network(2)), [randn(*SHAPE)] * 2
+    model, inputs = network_with_a_large_middle(), [randn(*SHAPE)] * 2
     want = train(copy.deepcopy(model), inputs)
     with offloading(bus, 1600 * KIB):
         got = train(model, inputs)
@@ -130,8 +134,7 @@ def test_only_tensors_that_are_too_large_are_tiled(offloading, bus):
 
 
 def test_a_stalled_step_is_exact_while_more_tiles_are_tried(offloading):
-    large = nn.Upsample(scale_factor=3), nn.Conv2d(4, 4, 3).double(), nn.Tanh(), nn.AvgPool2d(3)
-    model, x = nn.Sequential(network(2), *large, network(2)), randn(2, 4, 52, 52)
+    model, x = network_with_a_large_middle(), randn(2, 4, 52, 52)
     want, gelus = train(copy.deepcopy(model), [x]), []
     with offloading("both", 1600 * KIB) as offloader:
         offloader.clock.lap = lambda: Lap(stalled=1.0)

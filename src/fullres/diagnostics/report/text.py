@@ -19,22 +19,25 @@ def was_short(report: ReportFields) -> bool:
 
 
 def summary(report: ReportFields) -> str:
-    lines = [
-        f"fullres: peak {format_size(report.peak_bytes)} of a {format_size(report.budget_bytes)} "
-        f"budget on {report.device}, in {format_seconds(report.seconds)}"
-    ]
-    if report.device == "none":
-        lines = [f"fullres: no work reached a device in {format_seconds(report.seconds)}"]
-    elif was_short(report):
-        lines += _work(report)
-    elif report.failure or report.peak_bytes > report.budget_bytes:
-        lines.append("  nothing was tiled or spilled")
-    else:
-        lines.append("  everything fitted: nothing was tiled or spilled")
+    lines = _outcome(report)
     if largest := report.largest_input:
         lines.append(f"  input      up to {describe_input(largest)}, at {largest.where}")
     lines += [f"  warning    {warning.message}" for warning in report.warnings]
     return "\n".join(lines)
+
+
+def _outcome(report: ReportFields) -> list[str]:
+    if report.device == "none":
+        return [f"fullres: no work reached a device in {format_seconds(report.seconds)}"]
+    peak = (
+        f"fullres: peak {format_size(report.peak_bytes)} of a {format_size(report.budget_bytes)} "
+        f"budget on {report.device}, in {format_seconds(report.seconds)}"
+    )
+    if was_short(report):
+        return [peak, *_work(report)]
+    if report.failure or report.peak_bytes > report.budget_bytes:
+        return [peak, "  nothing was tiled or spilled"]
+    return [peak, "  everything fitted: nothing was tiled or spilled"]
 
 
 def _work(report: ReportFields) -> list[str]:
