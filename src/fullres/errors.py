@@ -21,5 +21,13 @@ class MissingFileError(ImageFileError, FileNotFoundError):
     """There is no file of that name."""
 
 
+class OccupiedPathError(ImageFileError, FileExistsError):
+    """Writing there would destroy more than one image. The message says what is there."""
+
+
+class ReadOnlyFileError(ImageFileError, PermissionError):
+    """The file that is to be replaced may not be written to."""
+
+
 class MissingReaderError(FullresError, ImportError):
     """A format's library is not installed. The message has the command that installs it."""

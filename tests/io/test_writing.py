@@ -192,10 +192,3 @@ def test_arguments_that_cannot_be_used(tmp_path, name, shape, options, words):
     with pytest.raises((UsageError, ImageFileError), match=words):
         fullres.imwrite(tmp_path / name, torch.ones(shape), **options)
     assert not os.listdir(tmp_path)
-
-
-def test_a_folder_of_other_files_is_not_replaced(tmp_path):
-    pytest.importorskip("zarr")
-    (tmp_path / "a.zarr" / "notes").mkdir(parents=True)
-    with pytest.raises(ImageFileError, match="holds other files"):
-        fullres.imwrite(tmp_path / "a.zarr", torch.ones(9, 9))

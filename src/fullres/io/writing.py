@@ -44,7 +44,8 @@ def imwrite(
 ) -> None:
     """Write a tensor to a file. Under a budget it is computed as it goes, and never held whole.
 
-    The file appears only when it is complete, and until then an older one stays as it is.
+    The file appears only when it is complete, and until then an older one stays as it is. If that
+    holds more than one image, or is read-only, it is not replaced.
 
     Args:
         path: Ends in ".ome.tif" or ".tif" for a pyramidal OME-TIFF, in ".ome.zarr" or ".zarr" for
