@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slide")
     parser.add_argument("mask", help="such as mask.ome.tif")
-    parser.add_argument("--pixel-size", type=float, help="in micrometres")
+    parser.add_argument("--pixel-size", type=float, help="in micrometres, if the slide has none")
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
 
@@ -65,7 +65,7 @@ def main():
 
     with torch.no_grad():
         mask = model.eval()(as_input(slide))[0, 0] > 0
-        fullres.imwrite(args.mask, mask, pixel_size=args.pixel_size)
+        fullres.imwrite(args.mask, mask, like=args.slide, pixel_size=args.pixel_size)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from harness import is_virtual, tiled
 from torch import nn
 
 import fullres
@@ -21,10 +22,30 @@ def save_tiff(path, values, **options):
     return path
 
 
+# OpenSlide takes a TIFF with these tags for a slide of Trestle's, whose tiles may overlap.
+TRESTLE = {"software": "MedScan", "description": "OverlapsXY=0 0 0 0", "metadata": None}
+
+
 def assert_same(tensor, array):
     """The values, the shape and the type are equal, whatever the array's byte order."""
     got, want = tensor.cpu().numpy(), np.asarray(array)
     np.testing.assert_array_equal(got, want.astype(want.dtype.newbyteorder("=")), strict=True)
+
+
+def check(source, want, level=0, **choice):
+    """It reads as `want`, whole and cropped, in a budget and outside, and `iminfo` agrees."""
+    info = fullres.iminfo(source, level, **choice)
+    assert (info.shape, len(info.axes)) == (want.shape, want.ndim)
+    assert_same(fullres.imread(source, level, **choice), want)
+    crop = tuple(slice(n // 3, n - n // 4) for n in want.shape)
+    with tiled("8KiB"):
+        image = fullres.imread(source, level, **choice)
+        assert type(image) is torch.Tensor
+        assert image.dtype == info.dtype
+        assert is_virtual(image)
+        assert_same(image[crop].clone(), want[crop])
+        assert_same(image, want)
+    return info
 
 
 def as_input(image):

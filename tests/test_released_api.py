@@ -1,13 +1,15 @@
 """What version 0.1.0 offered must keep working. Never change the files in `released/`.
 
 `interface.json` is what `interface()` below returned for that version (commit 6d00e69), and
-`report.json` is a file that its `fullres run --report` wrote.
+`report.json` is a file that its `fullres run --report` wrote. `images/` is from the first `imwrite`
+(commit 5fa52da).
 """
 
 import argparse
 import dataclasses
 import inspect
 import json
+import shutil
 import subprocess
 import sys
 import typing
@@ -15,6 +17,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+import torch
 
 import fullres
 
@@ -78,7 +81,9 @@ def today():
 
 
 def test_the_public_names(today):
-    assert today["names"] == sorted([*RELEASED["names"], "imread", "imwrite"])
+    assert today["names"] == sorted(
+        [*RELEASED["names"], "ImageInfo", "iminfo", "imread", "imwrite"]
+    )
 
 
 @pytest.mark.parametrize("name", RELEASED["calls"])
@@ -128,3 +133,16 @@ def test_a_report_of_that_version_opens_whole():
     assert report.ops_whole[0].op == "sort"
     assert report.warnings[0].message in str(report)
     assert "ValueError: no more data" in report.to_html()
+
+
+@pytest.mark.parametrize("name", ["a.ome.tif", "a.ome.zarr", "a.zarr"])
+def test_an_image_of_the_first_imwrite_opens_whole_and_can_be_replaced(tmp_path, name):
+    pytest.importorskip("zarr" if name.endswith("zarr") else "tifffile")
+    path = shutil.copytree(FOLDER / "images", tmp_path / "images") / name
+    want = (torch.arange(520 * 6 * 3) % 251).byte().view(520, 6, 3)
+    want = want.permute(2, 0, 1) if name == "a.ome.zarr" else want
+    assert fullres.imread(path).equal(want)
+    info = fullres.iminfo(path, 1)
+    assert (info.pixel_size, fullres.imread(path, 1).numel()) == ((0.5, 0.5), want.numel() // 4)
+    fullres.imwrite(path, want // 2, like=path)
+    assert fullres.imread(path).equal(want // 2)

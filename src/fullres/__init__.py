@@ -8,7 +8,8 @@ from .errors import FullresError, SpillError
 if TYPE_CHECKING:
     from .api import Run, budget
     from .diagnostics.report import Report
-    from .io.reading import imread
+    from .io.info import ImageInfo
+    from .io.reading import iminfo, imread
     from .io.writing import imwrite
     from .memory.oom import BudgetError
     from .tools.estimate.api import estimate
@@ -22,6 +23,7 @@ __all__ = [
     "Estimate",
     "Explanation",
     "FullresError",
+    "ImageInfo",
     "Report",
     "Run",
     "SpillError",
@@ -29,6 +31,7 @@ __all__ = [
     "budget",
     "estimate",
     "explain",
+    "iminfo",
     "imread",
     "imwrite",
     "verify",
@@ -39,12 +42,14 @@ _HOMES = {
     "BudgetError": ".memory.oom",
     "Estimate": ".tools.estimate.result",
     "Explanation": ".tools.explain",
+    "ImageInfo": ".io.info",
     "Report": ".diagnostics.report",
     "Run": ".api",
     "Verification": ".tools.verify.result",
     "budget": ".api",
     "estimate": ".tools.estimate.api",
     "explain": ".tools.explain",
+    "iminfo": ".io.reading",
     "imread": ".io.reading",
     "imwrite": ".io.writing",
     "verify": ".tools.verify.api",

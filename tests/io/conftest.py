@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from fullres.io.source import ImageSource
+from fullres.io.readers.source import ImageSource
 
 
 @pytest.fixture

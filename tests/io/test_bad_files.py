@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from harness import tiled
-from images import assert_same, pixels, save_tiff
+from images import TRESTLE, assert_same, pixels, save_tiff
 from PIL import Image
 
 import fullres
@@ -34,9 +34,10 @@ def save(path):
     elif kind == "pages.tif":
         save_tiff(path, VALUES.transpose(2, 0, 1), photometric="minisblack", metadata=None)
     else:
-        if kind in ("scn", "jpeg.tif"):
-            pytest.importorskip("openslide" if kind == "scn" else "imagecodecs")
+        if kind in ("trestle.tif", "jpeg.tif"):
+            pytest.importorskip("openslide" if kind == "trestle.tif" else "imagecodecs")
         options = {
+            "trestle.tif": TRESTLE,
             "jpeg.tif": {"compression": "jpeg"},
             "raw.tif": {"compression": None, "tile": None},
         }
@@ -49,7 +50,7 @@ def assert_refused(path, words=""):
         fullres.imread(path).sum().item()
 
 
-COMPRESSED = ["tif", "pages.tif", "jpeg.tif", "scn", "h5", "nii.gz", "png", "zarr"]
+COMPRESSED = ["tif", "pages.tif", "jpeg.tif", "trestle.tif", "h5", "nii.gz", "png", "zarr"]
 KINDS = [*COMPRESSED, "raw.tif", "npy", "nii"]
 
 
@@ -91,7 +92,7 @@ def test_a_missing_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "module", "extra"),
-    [("tif", "tifffile", "tiff"), ("scn", "openslide", "openslide"), ("h5", "h5py", "hdf5"),
+    [("tif", "tifffile", "tiff"), ("trestle.tif", "openslide", "openslide"), ("h5", "h5py", "hdf5"),
      ("nii", "nibabel", "nifti"), ("zarr", "zarr", "zarr")],
 )  # fmt: skip
 def test_a_missing_reader(tmp_path, monkeypatch, kind, module, extra):
@@ -134,11 +135,19 @@ def test_tiles_that_a_format_may_leave_out_come_with_a_warning(tmp_path):
             assert fullres.imread(tmp_path / name).min() == 0
 
 
-def test_a_chunk_that_imwrite_wrote_must_be_there(tmp_path):
-    pytest.importorskip("zarr")
-    fullres.imwrite(path := tmp_path / "a.zarr", torch.zeros(600, 600))
-    (path / "0" / "1" / "0").unlink()
-    assert_refused(path, "1.0 is missing")
+def test_a_mask_that_was_corrected_with_zarr_still_opens(tmp_path):
+    """Zarr removes a chunk that has become blank."""
+    fullres.imwrite(path := tmp_path / "a.zarr", torch.ones(600, 600))
+    pytest.importorskip("zarr").open(path, mode="r+")["0"][:512, :512] = 0
+    with pytest.warns(UserWarning, match="does not store some of its tiles"):
+        assert fullres.imread(path).sum() == 600**2 - 512**2
+
+
+def test_an_unknown_format_is_not_called_damaged(tmp_path):
+    (tmp_path / "cells.nd2").write_bytes(b"\xda\xce\xbe\x0a" + bytes(2000))
+    with pytest.raises(ImageFileError, match="does not know its format") as caught:
+        fullres.imread(tmp_path / "cells.nd2")
+    assert "damaged" not in str(caught.value).replace(str(tmp_path), "")
 
 
 def test_the_budget_goes_on_after_a_bad_file(tmp_path):

@@ -2,25 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
-from harness import is_virtual, tiled
-from images import assert_same, pixels, save_tiff
+from harness import tiled
+from images import assert_same, check, pixels, save_tiff
 from PIL import Image
 
 import fullres
 from fullres.errors import UsageError
-
-
-def check(source, want, level=0):
-    assert_same(fullres.imread(source, level), want)
-    crop = tuple(slice(n // 3, n - n // 4) for n in want.shape)
-    with tiled("8KiB"):
-        image = fullres.imread(source, level)
-        assert type(image) is torch.Tensor
-        assert is_virtual(image)
-        assert_same(image[crop].clone(), want[crop])
-        assert_same(image, want)
-
 
 TIFFS = {
     "raw": ((150, 203, 3), "u1", {"tile": None, "compression": None}),
@@ -73,16 +60,6 @@ def test_the_levels_of_a_pyramid(tmp_path):
         fullres.imread(path, 3)
 
 
-def test_a_slide_equals_what_openslide_reads(tmp_path):
-    openslide = pytest.importorskip("openslide")
-    aperio = {"description": "Aperio Image Library", "metadata": None, "compression": "jpeg"}
-    svs = save_tiff(tmp_path / "a.SVS", pixels(600, 700, 3), **aperio)
-    other = save_tiff(tmp_path / "b.SCN", pixels(600, 700, 3))  # OpenSlide's generic TIFF
-    for path in (svs, other):
-        with openslide.OpenSlide(path) as slide:
-            check(path, np.asarray(slide.read_region((0, 0), 0, slide.dimensions))[..., :3])
-
-
 @pytest.mark.parametrize(
     "options",
     [{"zarr_format": 2, "order": "F"}, {"zarr_format": 3}, {"shards": (2, 128, 128)}],
@@ -120,7 +97,8 @@ def test_hdf5(tmp_path, options):
     with h5py.File(path, "a") as file:
         file["labels"] = values[0] > 1
     check(path / "labels", values[0] > 1)
-    with pytest.raises(UsageError, match=r"holds 2 images. Name one .* /labels, /volumes/raw"):
+    assert_same(fullres.imread(path, series="volumes/raw"), values)
+    with pytest.raises(UsageError, match=r"holds 2 images. Choose one .*/labels.*/volumes/raw"):
         fullres.imread(path)
 
 
@@ -179,3 +157,34 @@ def test_a_relative_path_survives_a_change_of_folder(tmp_path, monkeypatch):
 def test_arguments_that_cannot_be_used(source, level):
     with pytest.raises(UsageError):
         fullres.imread(source, level)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("a.png", (60, 70, 3)), ("a.png", (60, 70, 2)), ("a.png", (60, 70, 4)), ("a.png", (60, 70)),
+     ("a.jp2", (60, 70, 3)), ("a.ppm", (60, 70, 3))],
+)  # fmt: skip
+def test_a_picture_keeps_its_16_bits(tmp_path, name, shape):
+    codecs, values = pytest.importorskip("imagecodecs"), pixels(*shape, dtype="u2") + 3
+    encode = {
+        "a.png": codecs.png_encode,
+        "a.jp2": lambda values: codecs.jpeg2k_encode(values, reversible=True),
+        "a.ppm": lambda values: b"P6 70 60 32767\n" + values.astype(">u2").tobytes(),
+    }
+    (tmp_path / name).write_bytes(encode[name](values))
+    check(tmp_path / name, values)
+
+
+def test_a_picture_beyond_pillows_limit(tmp_path, monkeypatch):
+    Image.fromarray(values := pixels(60, 70)).save(tmp_path / "a.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    check(tmp_path / "a.png", values)
+    assert Image.MAX_IMAGE_PIXELS == 100
+
+
+def test_the_frames_of_a_picture_need_a_choice(tmp_path):
+    first, *others = map(Image.fromarray, values := pixels(3, 60, 70))
+    first.save(tmp_path / "a.png", save_all=True, append_images=others)
+    with pytest.raises(UsageError, match="holds 3 images"):
+        fullres.imread(tmp_path / "a.png")
+    check(tmp_path / "a.png", values[2], series=2)

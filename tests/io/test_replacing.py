@@ -10,7 +10,7 @@ import torch
 from images import assert_same, pixels
 
 import fullres
-from fullres.io import writing
+from fullres.io.writers import feeding
 
 tifffile, zarr = pytest.importorskip("tifffile"), pytest.importorskip("zarr")
 VALUES, RESULT = pixels(40, 50), torch.ones(9, 9)
@@ -140,13 +140,13 @@ def test_permissions_are_kept(tmp_path, name):
 
 
 def test_what_appears_during_the_work_is_kept_and_so_is_the_result(tmp_path, monkeypatch):
-    chunks_of = writing.chunks_of
+    chunks_of = feeding.chunks_of
 
     def meanwhile(*arguments):
         arrays(tmp_path / "a.zarr")
         return chunks_of(*arguments)
 
-    monkeypatch.setattr(writing, "chunks_of", meanwhile)
+    monkeypatch.setattr(feeding, "chunks_of", meanwhile)
     with pytest.raises(FileExistsError, match=r"drawn, raw.* The result is in"):
         fullres.imwrite(tmp_path / "a.zarr", RESULT)
     assert_same(fullres.imread(tmp_path / "a.zarr" / "raw"), VALUES)

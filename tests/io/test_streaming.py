@@ -29,7 +29,7 @@ def small_regions(monkeypatch, request):
         regions.append(boxes)
         return each(runner, goal, size, boxes)
 
-    monkeypatch.setattr("fullres.io.writing.TILE", 24)
+    monkeypatch.setattr("fullres.io.writers.pyramid.TILE", 24)
     monkeypatch.setattr("fullres.planner.regions._MOST_REPEATED", float("inf"))
     monkeypatch.setattr("fullres.planner.regions._MOST_TILES", 2)
     most = 1 << 40 if request.param == "one tile" else 0

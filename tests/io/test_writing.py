@@ -12,7 +12,7 @@ from images import pixels
 
 import fullres
 from fullres.errors import ImageFileError, UsageError
-from fullres.io import writing
+from fullres.io.writers import feeding
 
 NAMES = ["a.ome.tif", "a.ome.zarr", "a.npy"]
 
@@ -38,10 +38,13 @@ def path(request, tmp_path):
 def test_it_reads_back_equal(path, shape, dtype, device):
     values = pixels(*shape, dtype=dtype)
     want = values.squeeze() if path.suffix == ".tif" else values
-    fullres.imwrite(path, torch.from_numpy(values).to(device))
+    axes = "TCZYX" if len(shape) == 5 and path.suffix != ".npy" else None
+    fullres.imwrite(path, torch.from_numpy(values).to(device), axes=axes)
     np.testing.assert_array_equal(read_back(path), want, strict=True)
     with tiled("64KiB", device=device):
-        fullres.imwrite(path, (torch.from_numpy(values).to(device).double() + 1).flip(-1))
+        fullres.imwrite(
+            path, (torch.from_numpy(values).to(device).double() + 1).flip(-1), axes=axes
+        )
     np.testing.assert_array_equal(read_back(path), want[..., ::-1].astype(float) + 1)
     assert os.listdir(path.parent) == [path.name]
 
@@ -64,23 +67,26 @@ def test_levels_average_colours_and_never_labels(tmp_path, name):
     pytest.importorskip("zarr" if "zarr" in name else "tifffile")
     values, path = pixels(1100, 1030, 3), tmp_path / name
     fullres.imwrite(path, torch.from_numpy(values))
-    np.testing.assert_array_equal(read_back(path), values)
-    np.testing.assert_array_equal(
-        read_back(path, 1), values.reshape(550, 2, 515, 2, 3).mean((1, 3)).round()
-    )
+    np.testing.assert_array_equal(fullres.imread(path), values)
+    means = values.reshape(550, 2, 515, 2, 3).mean((1, 3))
+    np.testing.assert_array_equal(fullres.imread(path, 1), means.round())
     assert fullres.imread(path, -1).shape == (275, 258, 3)
     fullres.imwrite(path, torch.from_numpy(values[..., 0]))
     np.testing.assert_array_equal(read_back(path, 2), values[::4, ::4, 0])
+    fullres.imwrite(path, torch.from_numpy(values[..., 0]), labels=False)
+    np.testing.assert_array_equal(read_back(path, 1), means[..., 0].round())
+    fullres.imwrite(path, torch.from_numpy(values[..., 0]).float(), labels=True)
+    np.testing.assert_array_equal(read_back(path, 1), values[::2, ::2, 0])
 
 
 def test_ome_tiff_has_its_axes_pixel_size_and_pyramid(tmp_path):
     tifffile, values = pytest.importorskip("tifffile"), pixels(2, 5, 600, 40)
-    path = tmp_path / "a & b.OME.TIFF"
+    path = tmp_path / "a & 'b' µ{0}.OME.TIFF"
     fullres.imwrite(path, torch.from_numpy(values), pixel_size=(2, 0.5, 0.25))
     with tifffile.TiffFile(path) as file:
         image = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
         assert [image.get(f"PhysicalSize{axis}") for axis in "ZYX"] == ["2.0", "0.5", "0.25"]
-        assert file.series[0].axes == "CZYX"
+        assert (file.series[0].axes, file.series[0].name) == ("CZYX", path.name)
         assert all(
             page.is_tiled and len(page.subifds) == 1
             for page in tifffile.TiffFile(path, is_ome=False).pages
@@ -88,9 +94,10 @@ def test_ome_tiff_has_its_axes_pixel_size_and_pyramid(tmp_path):
     np.testing.assert_array_equal(read_back(path, 1), values[..., ::2, ::2])
 
 
-def test_ome_zarr_puts_colours_first_and_has_its_pixel_size(tmp_path):
+@pytest.mark.parametrize("name", ["a.ome.zarr", "a.zarr"])
+def test_ome_zarr_puts_colours_first_and_has_its_pixel_size(tmp_path, name):
     zarr, values = pytest.importorskip("zarr"), pixels(600, 40, 3)
-    fullres.imwrite(path := tmp_path / "a.ome.zarr", torch.from_numpy(values), pixel_size=0.25)
+    fullres.imwrite(path := tmp_path / name, torch.from_numpy(values), pixel_size=0.25)
     (image,) = zarr.open(path, mode="r").attrs["multiscales"]
     assert image["axes"][:2] == [
         {"name": "c", "type": "channel"},
@@ -100,29 +107,35 @@ def test_ome_zarr_puts_colours_first_and_has_its_pixel_size(tmp_path):
     np.testing.assert_array_equal(read_back(path), values.transpose(2, 0, 1))
 
 
-@pytest.mark.parametrize(
-    ("shape", "given", "axes"),
-    [((5, 9, 9), None, "CYX"), ((5, 9, 9), "zyx", "ZYX"), ((2, 5, 9, 9), None, "TCYX"),
-     ((2, 9, 9, 3), None, "TYXS"), ((9, 9, 7), "YXC", "YXS")],
-)  # fmt: skip
-def test_the_axes(tmp_path, shape, given, axes):
-    tifffile, values = pytest.importorskip("tifffile"), pixels(*shape)
-    fullres.imwrite(tmp_path / "a.tif", values, axes=given)
-    with tifffile.TiffFile(tmp_path / "a.tif") as file:
-        assert file.series[0].axes == axes
-        np.testing.assert_array_equal(file.asarray(), values)
+@pytest.mark.parametrize("shape", [(600, 530), (600, 530, 3), (40, 50, 4), (40, 530, 6)], ids=str)
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4"])
+def test_libtiff_reads_the_tiff(tmp_path, shape, dtype):
+    codecs, values = pytest.importorskip("imagecodecs"), pixels(*shape, dtype=dtype)
+    fullres.imwrite(tmp_path / "a.tif", values, axes="YXS"[: len(shape)], pixel_size=0.25)
+    np.testing.assert_array_equal(codecs.tiff_decode((tmp_path / "a.tif").read_bytes()), values)
+
+
+def test_small_planes_share_chunks_and_have_small_tiles(tmp_path):
+    tifffile, zarr = pytest.importorskip("tifffile"), pytest.importorskip("zarr")
+    values = pixels(5, 30, 40, 50)
+    for name in "a.ome.tif", "a.ome.zarr":
+        fullres.imwrite(tmp_path / name, values, axes="TZYX")
+        np.testing.assert_array_equal(read_back(tmp_path / name), values)
+    assert zarr.open(tmp_path / "a.ome.zarr")["0"].chunks == (2, 30, 40, 50)
+    with tifffile.TiffFile(tmp_path / "a.ome.tif") as file:
+        assert file.pages.first.tile == (48, 64)
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, ZeroDivisionError])
 def test_a_failure_leaves_the_older_file_whole(path, monkeypatch, failure):
     fullres.imwrite(path, torch.ones(9, 9))
-    chunks_of = writing.chunks_of
+    chunks_of = feeding.chunks_of
 
     def failing(*arguments):
         yield next(chunks_of(*arguments))
         raise failure
 
-    monkeypatch.setattr(writing, "chunks_of", failing)
+    monkeypatch.setattr(feeding, "chunks_of", failing)
     with pytest.raises(failure):
         fullres.imwrite(path, torch.zeros(600, 1200))
     assert os.listdir(path.parent) == [path.name]
@@ -167,7 +180,7 @@ def test_a_small_disk_is_named_before_the_work(path, monkeypatch):
 def test_progress_shows_the_time_left(tmp_path, monkeypatch, capsys):
     fullres.imwrite(tmp_path / "a.npy", torch.ones(9, 9))
     assert not capsys.readouterr().err
-    monkeypatch.setattr(writing, "_PATIENCE", 0)
+    monkeypatch.setattr(feeding, "_PATIENCE", 0)
     fullres.imwrite(tmp_path / "a.npy", torch.ones(9, 9))
     assert "writing a.npy: 100%" in (said := capsys.readouterr().err)
     assert "00:00 left" in said
@@ -179,7 +192,7 @@ def test_progress_shows_the_time_left(tmp_path, monkeypatch, capsys):
         ("a.png", (9, 9), {}, "must end in"),
         ("a.tif", (9,), {}, "is no image"),
         ("a.tif", (0, 9), {}, "is no image"),
-        ("a.tif", (9, 9), {"axes": "XY"}, "is no image"),
+        ("a.tif", (9, 9), {"axes": "XZ"}, "is no image"),
         ("a.tif", (2, 9, 9, 3), {"axes": "CYXS"}, "is no image"),
         ("a.tif", (9, 9), {"pixel_size": "0,25 µm"}, "positive numbers"),
         ("a.tif", (9, 9), {"pixel_size": (1, 1, 1)}, "have no Z"),

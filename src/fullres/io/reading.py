@@ -1,10 +1,9 @@
-"""`fullres.imread`, which tells formats apart and makes a lazy tensor of each."""
+"""`fullres.imread`, which makes a lazy tensor of an image, and `fullres.iminfo`."""
 
 import os
-import sys
-from math import prod
-from numbers import Integral
-from pathlib import Path
+from dataclasses import replace
+from math import isfinite, log, prod
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,111 +14,115 @@ from torch.utils.data import get_worker_info
 from ..compat import loaders
 from ..dispatch import standby
 from ..dispatch.file_tensor import FileTensor, read_whole
-from ..errors import ImageFileError, MissingFileError, UsageError
+from ..errors import UsageError
 from ..ir.box import dense_strides
 from ..ir.node import Node
 from ..memory.file_data import FileData
 from ..ops.primitives.movement import permute, reshape
 from ..sizes import MIB
-from .arrays import ArraySource
-from .hdf5 import Hdf5Source, open_hdf5
-from .nifti import NiftiSource
-from .npy import open_memmap, open_npy
-from .pictures import open_picture
-from .slides import SlideSource
-from .source import ImageSource, blaming, choose_level
-from .tiff import open_tiff
-from .zarr_arrays import METADATA, ZarrSource, open_zarr
+from .info import ImageInfo
+from .libraries import blaming
+from .readers.choice import Choice
+from .readers.formats import open_source
+from .readers.source import ImageSource
 
 _SMALL = 16 * MIB  # Outside a budget, such an image is simply read.
-# Some of these are TIFF inside, but only OpenSlide puts their tiles together as the scanner meant.
-_SLIDES = (".avs", ".bif", ".czi", ".dcm", ".mrxs", ".ndpi", ".scn", ".svslide", ".vms", ".vmu")
-_TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
-_HDF5 = b"\x89HDF"
+_NEAR = 1.15  # Scanners' pixels at one magnification differ by less than this factor.
 
 
-def imread(source: "str | os.PathLike[str] | Any", level: int = 0) -> Tensor:
+def imread(
+    source: "str | os.PathLike[str] | Any",
+    level: int = 0,
+    *,
+    series: int | str | None = None,
+    pixel_size: float | None = None,
+) -> Tensor:
     """Return an image as a tensor whose values stay in the file until a tile needs them.
 
     The tensor is on the CPU, with the axes and the type that the format's usual reader gives.
     Writing to it does not change the file, and the file must not change while the tensor is used.
 
     Args:
-        source: The path of a TIFF, a slide, a Zarr folder, an HDF5, NIfTI or `.npy` file, or a
-            picture such as a PNG. A path may go on inside HDF5 and Zarr: "cells.h5/raw". Or any
-            array that can be sliced, such as one of Zarr, h5py or Dask.
+        source: The path of an image file, or of a folder that holds Zarr, a DICOM series or
+            slices. A path may go on inside HDF5 and Zarr: "cells.h5/raw". Or any array that can
+            be sliced, such as one of Zarr, h5py or Dask.
         level: The level of a pyramid, from 0 for the full resolution to -1 for the smallest.
+        series: The number or the name of an image, if the file holds several.
+        pixel_size: Chooses the level whose pixels have this width, within 15%, in the unit that
+            `iminfo` gives. Nothing is resampled.
     """
+    choice = _choice(level, series, pixel_size)
+    if isinstance(source, Tensor):
+        _open(np.empty(0), choice, pixel_size)  # It has one level, and no pixel size.
+        return source.detach().to("cpu", copy=True)
+    opened = _open(source, choice, pixel_size)
+    with blaming(opened.name):
+        return _tensor(opened.loaded())
+
+
+def iminfo(
+    source: "str | os.PathLike[str] | Any",
+    level: int = 0,
+    *,
+    series: int | str | None = None,
+    pixel_size: float | None = None,
+) -> ImageInfo:
+    """Describe the image that `imread` gives for the same arguments.
+
+    If the file holds several images and `series` names none, this describes the first.
+    """
+    choice = replace(_choice(level, series, pixel_size), takes_first=True)
+    return describe(_open(source, choice, pixel_size))
+
+
+def describe(source: ImageSource) -> ImageInfo:
+    shape = source.tensor_shape
+    levels, series = tuple(source.levels or [shape]), tuple(source.series)
+    return ImageInfo(shape, _dtype(source), source.axes, levels, series, source.geometry)
+
+
+def _choice(level: Any, series: Any, pixel_size: Any) -> Choice:
     if not isinstance(level, Integral):
         raise UsageError(f"level must be a whole number, such as 0, and not {level!r}.")
-    if isinstance(source, (str, bytes, os.PathLike)):
-        path = Path(os.fsdecode(source)).expanduser().absolute()
-        with blaming(path):
-            return _tensor(_open_path(path, int(level)))
-    if not all(hasattr(source, name) for name in ("shape", "dtype", "__getitem__")):
+    if not isinstance(series, (Integral, str, type(None))):
+        raise UsageError(f"series must be the number or the name of an image, not {series!r}.")
+    if pixel_size is not None:
+        if not isinstance(pixel_size, Real) or not isfinite(pixel_size) or pixel_size <= 0:
+            raise UsageError(f"pixel_size must be one positive number, not {pixel_size!r}.")
+        if level:
+            raise UsageError("level and pixel_size both choose a level. Give only one of them.")
+    return Choice(int(level), int(series) if isinstance(series, Integral) else series)
+
+
+def _open(given: Any, choice: Choice, pixel_size: float | None) -> ImageSource:
+    source = open_source(given, choice)
+    if pixel_size is None:
+        return source
+    if "X" not in source.geometry.sizes:
+        raise UsageError(f"{source.name} does not say how large its pixels are. Give a level.")
+    widths = [shape[source.axes.index("X")] for shape in describe(source).levels]
+    sizes = [source.geometry.sizes["X"] * widths[0] / width for width in widths]
+    level = int(np.argmin([abs(log(size / pixel_size)) for size in sizes]))
+    if not 1 / _NEAR <= sizes[level] / pixel_size <= _NEAR:
+        listed = ", ".join([f"{size:.4g}" for size in sizes])
         raise UsageError(
-            f"imread needs a path or an array that can be sliced, not a {type(source).__name__}."
+            f"{source.name} has no level with pixels of about {pixel_size:g}. Its levels have "
+            f"{listed} {source.geometry.unit or 'without a unit'}. Read a finer one and shrink "
+            "it, with torch.nn.functional.interpolate for example."
         )
-    choose_level(f"The {type(source).__name__} given to imread", int(level), 1)
-    if isinstance(source, Tensor):
-        return source.detach().to("cpu", copy=True)
-    with blaming(f"the {type(source).__name__} given to imread"):
-        return _tensor(_open_array(source))
+    return open_source(given, replace(choice, level=level)) if level else source
 
 
-def _open_path(path: Path, level: int) -> ImageSource:
-    if not path.exists():
-        file = next(filter(Path.exists, path.parents))
-        if file.is_file() and _is_hdf5(file):
-            return open_hdf5(file, level, path.relative_to(file).as_posix())
-        raise MissingFileError(f"Cannot read {path}: there is no such file.")
-    name = path.name.lower()
-    if any((path / each).is_file() for each in METADATA) or name.endswith(".zarr.zip"):
-        return open_zarr(path, level)
-    if path.is_dir():
-        raise ImageFileError(f"Cannot read {path}: it is a folder, but holds no Zarr array.")
-    if name.endswith(_SLIDES):
-        return SlideSource(path, level)
-    if name.endswith((".nii", ".nii.gz")):
-        return NiftiSource(path, level)
-    if (magic := _magic(path)) in _TIFF:
-        return open_tiff(path, level)
-    if magic == b"\x93NUM":
-        return open_npy(path, level)
-    return open_hdf5(path, level) if _is_hdf5(path) else open_picture(path, level)
-
-
-def _magic(path: Path, offset: int = 0) -> bytes:
-    with open(path, "rb") as file:
-        file.seek(offset)
-        return file.read(4)
-
-
-def _is_hdf5(path: Path) -> bool:
-    return _HDF5 in (_magic(path), _magic(path, 512))  # MATLAB puts a header of its own first.
-
-
-def _open_array(array: Any) -> ImageSource:
-    def is_a(module: str, kind: str) -> bool:
-        return module in sys.modules and isinstance(array, getattr(sys.modules[module], kind))
-
-    if is_a("h5py", "Dataset"):
-        return Hdf5Source(array, keep=True)
-    if is_a("zarr", "Array") and hasattr(array, "store_path"):
-        return ZarrSource(array)
-    if isinstance(array, np.memmap):
-        return open_memmap(array) or ArraySource(array)
-    return ArraySource(np.array(array) if isinstance(array, np.ndarray) else array)
+def _dtype(source: ImageSource) -> torch.dtype:
+    return getattr(torch, source.dtype.name)
 
 
 def _tensor(source: ImageSource) -> Tensor:
-    shape, dtype = source.image_shape, torch.from_numpy(np.empty(0, source.dtype)).dtype
-    axes = list(range(len(shape)))[:: -1 if source.is_fortran else 1]
-    if not prod(shape):
-        return torch.empty([shape[axis] for axis in axes], dtype=dtype, device="cpu")
-    node = Node(source.shape, dtype)
+    if not prod(source.shape):
+        return torch.empty(source.tensor_shape, dtype=_dtype(source), device="cpu")
+    node = Node(source.shape, _dtype(source))
     node.data = FileData(source)
-    node = permute(reshape(node, shape), axes)
-    tensor = loaders.lazy_tensor(node, dense_strides(node.shape, axes))
+    node = permute(reshape(node, source.image_shape), source.order)
+    tensor = loaders.lazy_tensor(node, dense_strides(node.shape, np.argsort(source.order).tolist()))
     is_small = node.nbytes <= (standby.TILE if get_worker_info() else _SMALL)
     return read_whole(tensor) if is_small and isinstance(tensor, FileTensor) else tensor

@@ -1,0 +1,1 @@
+"""One reader per format. Each gives the pixels of a box, and says where they lie."""

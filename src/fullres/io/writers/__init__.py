@@ -1,0 +1,1 @@
+"""One writer per format. Each takes chunks in any order."""
