@@ -1,9 +1,12 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
+
+from fullres.dispatch.session import Session
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +27,23 @@ def interruptible():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    """What one test's budget could not bring back must not reach the next test."""
+    yield
+    if Session.current is not None and not Session.in_a_budget():
+        Session.current.exit(None, "abandon")
+
+
+@pytest.fixture(autouse=True)
+def no_races():
+    """The simulated card counts the jobs that share memory and run in no fixed order."""
+    card = sys.modules.get("card_kernels")
+    before = card and card.counters()["races"]
+    yield
+    assert before == (card and card.counters()["races"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -13,7 +13,10 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 
 from .compat import (
+    addresses,
+    after_a_budget,
     autograd_thread,
+    composite_reads,
     cpp_extensions,
     cumprod,
     data_parallel,
@@ -22,6 +25,7 @@ from .compat import (
     onednn,
     raw_access,
     recurrent,
+    safetensors_files,
     scalar_reads,
     serialization,
     signals,
@@ -30,42 +34,60 @@ from .compat import (
     torch_compile,
     torch_export,
     torchscript,
+    triton_kernels,
 )
+from .compat.declaration import Patch
 from .decorator import within
 from .devices.registry import parse_device
 from .diagnostics.monitor import Monitor
 from .diagnostics.overrun import OverrunWatch
 from .diagnostics.report import Report
 from .diagnostics.report.collect import gather
-from .dispatch.session import Patch, Progress, Session, Settings
+from .dispatch import torch_private
+from .dispatch.dispatcher import Engine
+from .dispatch.observer import Unobserved
+from .dispatch.session import Progress, Session, Settings
 from .errors import UsageError
 from .memory.tiers.spill_dir import SpillDir
-from .sizes import parse_size
+from .sizes import Size, parse_size
 from .tensorflow.patch import serving_tensorflow
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # These are applied in this order when a budget begins, and undone in reverse when it ends.
-_PATCHES: tuple[Patch, ...] = (
+_FOR_VIRTUAL_TENSORS = (
     signals.postponing_handlers,
     threads.joining,
-    onednn.bounding_kernel_caches,
     fork.preparing_forks,
-    autograd_thread.on_the_calling_thread,
     raw_access.materializing,
+    raw_access.printing,
+    addresses.answering,
     storage_objects.staying_virtual,
     scalar_reads.reading_elements,
+    composite_reads.reading_sizes,
     torchscript.saving_scripts,
-    recurrent.splitting_batches,
-    cumprod.in_linear_time,
+    cumprod.in_a_session,
     serialization.streaming,
+    safetensors_files.saving,
     cpp_extensions.guarding_extensions,
+    triton_kernels.lending_arguments,
     torch_compile.running_eagerly,
+    torch_compile.saying_so,
     torch_export.outside_the_mode,
-    data_parallel.replicas_in_turn,
     ddp.guarding_the_reducer,
-    serving_tensorflow,
 )
+_IN_A_BUDGET = (
+    onednn.bounding_kernel_caches,
+    autograd_thread.on_the_calling_thread,
+    recurrent.splitting_batches,
+    data_parallel.replicas_in_turn,
+)
+_AFTER_A_BUDGET = (
+    after_a_budget.ending_at_a_module,
+    after_a_budget.emptying_the_cache,
+    after_a_budget.outliving_inference_mode,
+)
+PATCHES: tuple[Patch, ...] = *_FOR_VIRTUAL_TENSORS, *_IN_A_BUDGET, *_AFTER_A_BUDGET
 
 
 class Run:
@@ -85,13 +107,24 @@ class Run:
         self._calls = 0  # This counts the running calls of decorated functions.
 
     def __enter__(self) -> "Run":
-        overrun = OverrunWatch()
-        patches = overrun.watching, *_PATCHES  # Its thread must start before threads are patched.
-        session = Session(
-            self._settings, patches, partial(Monitor, overrun=overrun), self._progress
-        )
-        session.enter()
-        self._session, self._began = session, time.perf_counter()
+        torch_private.check_support()
+        if Session.in_a_budget():
+            raise UsageError(
+                "A fullres budget is already active in this process, and budgets do not nest. "
+                "Remove the inner `fullres.budget`, or run the script without `fullres run`."
+            )
+        overrun = OverrunWatch()  # Its thread must start before threads are patched.
+        patches = overrun.watching, *_FOR_VIRTUAL_TENSORS, *_IN_A_BUDGET, serving_tensorflow
+        observe = partial(Monitor, overrun=overrun)
+        try:
+            with signals.held():
+                self._session = Session(self._settings, patches, observe, self._progress)
+                self._began = time.perf_counter()
+                self._session.enter()
+        except BaseException as error:  # Also one that was held, since no `__exit__` will follow.
+            self._end(error)
+            raise
+        self._began = time.perf_counter()
         return self
 
     def __exit__(
@@ -118,7 +151,7 @@ class Run:
         return self
 
     def stop(self) -> Report:
-        """End the budget, give every live tensor real memory, and return the report."""
+        """End the budget, bring back the tensors that fit, and return the report."""
         if self._session is not None and not self._session.can_exit():
             raise UsageError(
                 "A budget can only be stopped in the thread that started it, and outside any "
@@ -165,19 +198,34 @@ class Run:
         self._end(None, materialize=False)
 
     def _end(self, error: BaseException | None, materialize: bool = True) -> None:
-        session = self._session
-        if session is None:
-            return
-        if Run._started is self:
-            Run._started = None
-        if materialize:
-            atexit.unregister(self._abandon)
-        if error is not None and session.engine is not None:
-            Monitor.of(session.engine).note_failure()
-        try:
-            session.exit(error, materialize)
-        finally:
-            self._final, self._session, session.error = self.report(), None, None
+        with signals.held():
+            if (session := self._session) is None:
+                return
+            if Run._started is self:
+                Run._started = None
+            if materialize:
+                atexit.unregister(self._abandon)
+            if error is not None and session.engine is not None:
+                Monitor.of(session.engine).note_failure()
+            try:
+                session.exit(error, "bring back" if materialize else "abandon")
+            finally:
+                try:
+                    self._final = self.report()
+                finally:
+                    self._session, session.error = None, None
+                    if session.leftover is not None:
+                        _serve(session.leftover, self._settings)
+
+
+signals.ending.add(Run.__exit__.__code__)
+
+
+def _serve(leftover: Engine, settings: Settings) -> None:
+    """Keep the tensors that are still virtual usable, with no limit but the device's own."""
+    unlimited = replace(settings, limit=Size(), device=leftover.device, tile=None)
+    patches = *_FOR_VIRTUAL_TENSORS, *_AFTER_A_BUDGET
+    Session(unlimited, patches, Unobserved, leftover=leftover).enter()
 
 
 def budget(
@@ -227,6 +275,11 @@ def enter_for_process(run: Run, progress: Progress | None = None) -> None:
     """Enter the budget for as long as the process lives, its threads and exit handlers included."""
     show_progress(run, progress)
     run._stay()
+
+
+def on_termination(action: Callable[[], object]) -> None:
+    """Have `action` run if SIGTERM ends the process during a budget that is entered from now on."""
+    signals.before_termination[:] = [action]
 
 
 def final_report(run: Run, program: str, failure: str | None) -> Report:

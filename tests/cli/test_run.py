@@ -77,3 +77,17 @@ def test_ctrl_c_leaves_a_report_where_it_was_asked_for(run, tmp_path):
     assert done.returncode not in (0, 1)
     assert (report.program, report.failure) == ("train.py", "Interrupted by Ctrl-C.")
     assert report.plain_peak_bytes == 4 << 20
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to catch")
+def test_sigterm_writes_the_report_and_still_ends_the_program(run, tmp_path):
+    ending = (
+        "import signal, time\n"
+        "assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL  # or Lightning would call it\n"
+        "signal.raise_signal(signal.SIGTERM), time.sleep(60)\n"
+    )
+    program = TRAIN.replace("sys.exit(int(sys.argv[1]))", ending)
+    done = run(program, "-m", "fullres", "run", "--report", "r.json", "train.py")
+    assert done.returncode == -15, done.stderr
+    report = json.loads((tmp_path / "r.json").read_text("utf-8"))
+    assert (report["failure"], report["backward_passes"]) == ("Ended by SIGTERM.", 1)

@@ -22,7 +22,12 @@ static PyObject* negate(PyObject* module, PyObject* tensor) {
     for (long i = 0; i < count; i++) values[i] = -values[i];
     Py_RETURN_NONE;
 }
+static PyObject* enlarge(PyObject* module, PyObject* tensor) {
+    PyObject* result = PyObject_CallMethod(tensor, "new_ones", "i", 1 << 20);
+    return result && negate(module, result) ? result : NULL;
+}
 static PyMethodDef methods[] = {
+    {"enlarge", enlarge, METH_O, "enlarge(arg0: torch.Tensor) -> torch.Tensor"},
     {"negate", negate, METH_O, "negate(arg0: torch.Tensor) -> None"}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "raw", NULL, 0, methods};
 PyMODINIT_FUNC PyInit_raw(void) { return PyModuleDef_Init(&definition); }
@@ -82,6 +87,15 @@ def test_an_extension_reads_and_writes_current_values(imported, room, library, m
         holder.negate(virtual)
     torch.testing.assert_close((earlier, x, virtual), want, rtol=0, atol=0)
     assert type(raw.negate) is type(len)
+
+
+def test_a_result_that_outgrows_the_arguments_gets_room(library):
+    with tiled(1 << 20, room=10 << 20):
+        idle = [torch.ones(1 << 15, dtype=torch.float64) for _ in range(32)]
+        assert not any(map(is_virtual, idle))
+        result = load(library).enlarge(randn(1))
+        assert sum(map(is_virtual, idle)) >= 24
+        assert result.sum() == -(1 << 20)
 
 
 @pytest.mark.heavy

@@ -145,7 +145,7 @@ def test_an_older_thread_can_export_a_virtual_tensor(in_an_older_thread):
 @pytest.mark.parametrize("read", [torch.sum, torch.sin, torch.clone, torch.Tensor.zero_])
 @pytest.mark.parametrize("spilled", [False, True])
 def test_an_older_threads_read_is_refused_and_says_what_to_do(in_an_older_thread, read, spilled):
-    x = randn(40, 40)
+    x = torch.nn.Parameter(randn(40, 40), requires_grad=False)  # Any other would stay in place.
     want = read(x.clone())
     with tiled(room=0):
         y = x if spilled else x * 1

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fullres.devices import cuda, nvml
+from fullres.devices import nvml
 from fullres.devices.cuda import CudaProbe
 from fullres.sizes import GIB
 
@@ -72,7 +72,7 @@ def test_the_cap_never_loosens_the_users_own_and_is_undone(card, own, limit, cap
 def test_spare_memory_counts_other_processes_and_keeps_the_cache(card):
     idle = new_probe().spare()
     card.others, card.allocated, card.gaps, card.cached = 4 * GIB, 2 * GIB, GIB, 3 * GIB
-    assert new_probe().spare() == idle - 7 * GIB
+    assert new_probe().spare() == idle - 6 * GIB  # The gaps serve later tensors.
     assert card.cached == 3 * GIB
 
 
@@ -104,7 +104,12 @@ def test_no_cap_comes_back_after_the_end(card):
 
 
 @pytest.mark.parametrize(("status", "lost"), [(0, 5 * GIB), (6, 0)], ids=["answers", "fails"])
-def test_on_windows_other_programs_memory_is_not_spare(card, monkeypatch, status, lost):
+@pytest.mark.parametrize(
+    ("system", "release"), [("win32", "11"), ("linux", "5.15.167.4-microsoft-standard-WSL2")]
+)
+def test_under_windows_other_programs_memory_is_not_spare(
+    card, monkeypatch, status, lost, system, release
+):
     def memory_info(handle, memory):
         memory[:] = card.total, card.total - 5 * GIB, 5 * GIB
         return 0
@@ -116,7 +121,8 @@ def test_on_windows_other_programs_memory_is_not_spare(card, monkeypatch, status
         nvmlDeviceGetMemoryInfo=memory_info,
     )
     by_cuda = new_probe().spare()
-    monkeypatch.setattr(cuda, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(nvml, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(nvml.platform, "release", lambda: release)
     monkeypatch.setattr(nvml, "load", lambda: library)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="12-ab")

@@ -4,65 +4,21 @@ import copy
 import ctypes
 import io
 import random
-from contextlib import contextmanager
 from weakref import WeakSet
 
 import pytest
 import torch
 import torch.nn.functional as F
+from dispatch.like_a_gpu import BUSES, SHAPE
 from harness import CLOSE, engine, randn
-from memory.late_streams import LateStreams, make_late
 from torch import nn
 
-import fullres
 from fullres.devices.base import HostTimestamp
-from fullres.devices.cpu import CpuBackend
 from fullres.dispatch import torch_private, whole_first
 from fullres.dispatch.flags import current_flags
 from fullres.dispatch.storage_record import State
-from fullres.memory.tiers.host import Host
 from fullres.planner.clock import Lap
 from fullres.sizes import KIB, MIB
-
-SHAPE = 2, 4, 40, 52  # 130 KiB in float64
-BUSES = {"swap": 1e13, "both": 1e9, "recompute": 1e5}  # bytes per second
-
-
-@pytest.fixture
-def offloading(monkeypatch):
-    """Return a budget with room for `room` bytes of tensors, on a CPU that plans as a GPU does."""
-    on_cpu = CpuBackend.open
-
-    @contextmanager
-    def budget(bus, room=1200 * KIB):
-        streams = LateStreams()
-        streams.rates = lambda: (BUSES[bus], 1e15)
-
-        def like_a_gpu(*args):
-            backend = on_cpu(*args)
-            backend.is_asynchronous = backend.probe.is_capped = True
-            probe = backend.probe
-            probe.used = probe.trim = probe.peak = lambda: 0  # so that only tensors count
-            backend.below = make_late(Host(streams, backend.disk, 16 * MIB, 1 << 30))
-            backend.flops_per_second = lambda dtype: 1e10
-            backend.bytes_per_second = lambda: 1e10
-            backend.launch_seconds = lambda: 1e-12
-            backend.tile_size = lambda limit: 64 * KIB
-            return backend
-
-        monkeypatch.setattr(CpuBackend, "open", like_a_gpu)
-        with fullres.budget("32MiB", device="cpu"):
-            pool = engine().pool
-            slack = pool._slack
-            pool._slack += pool.capacity - room
-            try:
-                yield engine().router.offloader
-            finally:
-                pool._slack = slack
-        # A tensor may die during its download, since nobody will read the copy.
-        assert set(streams.faults) <= {"a device buffer was freed under a copy"}
-
-    return budget
 
 
 class Block(nn.Module):
@@ -246,12 +202,12 @@ def test_a_download_does_not_outlive_the_memory_that_it_reads(offloading):
         assert torch.equal(x, want)
 
 
-def test_nothing_is_recomputed_from_a_tensor_whose_address_is_out(offloading):
+def test_a_tensor_whose_address_is_out_is_copied_for_recomputing(offloading):
     with offloading("recompute"):
         x, gain = randn(*SHAPE), torch.ones(52, dtype=torch.float64)
         address = gain.data_ptr()
         y = x * gain
-        push_out(y, State.SWAPPED)
+        push_out(y, State.DROPPED)
         ctypes.memset(address, 0, gain.nbytes)
         assert torch.equal(y, x)
 

@@ -119,6 +119,9 @@ def check_traffic(host, seed, moves=60):
         elif move == "read":
             handle = rng.choice(list(truth)[-6:])
             buffer = torch.empty_like(truth[handle])
+            if handle.nbytes % 5 == 0:
+                host.read_to_host(handle, copy := torch.empty_like(buffer))
+                assert torch.equal(copy, truth[handle])
             under_way.append((handle, host.read(handle, buffer), buffer, truth[handle]))
         elif move == "land" and under_way:
             land(rng.randrange(len(under_way)))

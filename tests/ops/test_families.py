@@ -405,8 +405,8 @@ def test_dropout_on_a_cpu(layout):
 
 
 def test_a_dropout_mask_is_kept_as_bits():
-    x = randn(1 << 16).requires_grad_()
     with tiled(1 << 14):
+        x = (randn(1 << 16) + 1).requires_grad_()
         before = engine().pool.resident
         dropped = F.dropout(x, 0.5)
         assert engine().pool.resident - before == x.numel() // 8

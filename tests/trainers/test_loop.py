@@ -14,8 +14,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 from trainers.comparing import pictures, python, same_under_a_budget, segmenter
 
-from fullres.compat.fork import ForkSnapshot
 from fullres.dispatch import torch_private
+from fullres.dispatch.materialize import Materializer
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 maps = pytest.mark.skipif(not torch_private.CAN_SWAP, reason="older PyTorch cannot map a storage")
@@ -142,8 +142,10 @@ def test_a_fork_leaves_the_parents_tensors_spilled_and_writes_each_value_once(mo
     with tiled(room=0):
         data, twin = plain * 2, plain.new_empty(6, 400)
         twin.copy_(data)
-        activation, written, write = weight.exp(), [], ForkSnapshot._write
-        monkeypatch.setattr(ForkSnapshot, "_write", lambda i, s: (written.extend(s), write(i, s)))
+        activation, written, write = weight.exp(), [], Materializer.to_one_file
+        monkeypatch.setattr(
+            Materializer, "to_one_file", lambda m, s: written.extend(s) or write(m, s)
+        )
 
         def read(indices):
             twin.zero_()  # in the worker alone

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from functools import partial
 
 from ..diagnostics.report.text import was_short
 from ..errors import UsageError
@@ -30,23 +31,30 @@ def main(args: argparse.Namespace) -> int:
         exit_report.request(args.report)
     torch_install.require_torch()
     _check_gpu(args.device)
-    from ..api import budget, enter_for_process, final_report
+    from ..api import budget, enter_for_process, final_report, on_termination
 
     run, process = budget(**settings), os.getpid()
     stderr = sys.stderr  # the program may put a logger in its place
     others = OtherFrameworks()
     others.install()
     subprocesses.pass_on(settings)
+
+    def announce(failure: str | None) -> None:
+        if os.getpid() != process:  # A child of `os.fork` ends here too.
+            return
+        report = final_report(run, sys.argv[0], failure)
+        if not subprocesses.only_launched() or was_short(report):
+            # The first warning is far up in the log by now.
+            warning = None if was_short(report) else others.warning
+            exit_report.announce(report, stderr, subprocesses.own_rank(), instead=warning)
+
+    if exit_report.is_requested():
+        on_termination(partial(announce, exit_report.TERMINATED))
     with progress_line() as line:
         enter_for_process(run, line)
         outcome = launch(program)
-    if os.getpid() == process:  # a child of `os.fork` returns here too
-        report = final_report(run, sys.argv[0], _failure(outcome))
-        if subprocesses.only_launched() and not was_short(report):
-            return outcome.conclude()
-        # The first warning is far up in the log by now.
-        warning = None if was_short(report) else others.warning
-        exit_report.announce(report, stderr, subprocesses.own_rank(), instead=warning)
+    on_termination(lambda: None)
+    announce(_failure(outcome))
     return outcome.conclude()
 
 

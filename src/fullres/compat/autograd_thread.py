@@ -11,8 +11,10 @@ from contextlib import contextmanager
 import torch
 
 from ..dispatch.session import Session
+from .declaration import patch
 
 
+@patch("Ctrl-C in a backward pass")
 @contextmanager
 def on_the_calling_thread(session: Session) -> Iterator[None]:
     """Turn autograd's device threads off. A budget serves one device, so they overlap nothing."""

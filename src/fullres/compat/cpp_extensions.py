@@ -16,12 +16,15 @@ from typing import Any
 from ..dispatch import torch_private
 from ..dispatch.op_info import tensors_in
 from ..dispatch.session import Session
+from .addresses import lend, lending
+from .declaration import patch
 from .patch import wrapped
 
 # pybind11 puts each function's signature in its docstring.
 _TAKES_TENSORS = re.compile(r"\b(torch\.|at::)Tensor\b")
 
 
+@patch("C++ extensions")
 @contextmanager
 def guarding_extensions(session: Session) -> Iterator[None]:
     """Patch the extensions that are loaded already, and those that the program loads later."""
@@ -42,25 +45,24 @@ def guarding_extensions(session: Session) -> Iterator[None]:
 
 
 def _call(session: Session, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the function like an op that has no rule and may write to any argument."""
+    """Call the function like an op that has no rule and may write to any argument.
+
+    Nothing says how large its results will be, and it cannot be tried twice. So each tensor that it
+    makes gets room and memory as it is asked for.
+    """
     if session.idle_engine() is None:
         return function(*args, **kwargs)
-    tensors = tensors_in((*args, *kwargs.values()))
-    with ExitStack() as during:
-        with session.working(function.__name__) as engine:
-            storages = engine.storages
-            records = dict.fromkeys(during.enter_context(engine.materializer.exposed(tensors)))
-            for record in records:
-                storages.copy_on_write(record)
-            # The results are guessed to be as large as the arguments.
-            if guess := sum(record.nbytes for record in records):
-                engine.pool.make_room(min(guess, engine.pool.limit // 2))
-        with torch_private.unseen():  # Under the mode, tensors that it allocates might be virtual.
+
+    def resident(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        returned = op(*args, **kwargs)
+        lend(session, function.__name__, tensors_in((returned,)))
+        return returned
+
+    with lending(session, function.__name__, tensors_in((*args, *kwargs.values()))):
+        with torch_private.Mode(resident).pushed():
             returned = function(*args, **kwargs)
-    with session.working(function.__name__):
-        for tensor in tensors_in((returned,)):
-            storages.notice(tensor, activation=True)
-    return returned
+        lend(session, function.__name__, tensors_in((returned,)))  # if it made them without an op
+        return returned
 
 
 @lru_cache(maxsize=1)

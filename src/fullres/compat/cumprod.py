@@ -11,9 +11,15 @@ from torch import Tensor
 
 from ..dispatch import torch_private
 from ..dispatch.session import Session
+from .declaration import patch
 
 
-def in_linear_time(session: Session | None = None) -> AbstractContextManager[None]:
+@patch("cumprod", torch_private.COMPOSITE_NEEDS, "Its gradient is slow along a long axis.")
+def in_a_session(session: Session) -> AbstractContextManager[None]:
+    return in_linear_time()
+
+
+def in_linear_time() -> AbstractContextManager[None]:
     """Replace the formula that autograd uses, for a session or a dry run."""
     return torch_private.replacing_composite("cumprod_backward", _backward)
 

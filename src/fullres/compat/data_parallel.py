@@ -12,9 +12,11 @@ from torch.func import functional_call
 
 from ..diagnostics.warn import WarnOnce
 from ..dispatch.session import Session
+from .declaration import patch
 from .patch import wrapped
 
 
+@patch("DataParallel")
 def replicas_in_turn(session: Session) -> AbstractContextManager[None]:
     """Return the patch for a session."""
     warning = WarnOnce(

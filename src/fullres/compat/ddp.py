@@ -16,15 +16,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..dispatch import torch_private
 from ..dispatch.session import Session
-from .patch import wrapped
+from .declaration import patch
+from .patch import wrapped, wrapped_at
 
 aten = torch.ops.aten
+_HAS_DDP = torch.distributed.is_available()
 
 
+@patch(
+    "DistributedDataParallel",
+    [*torch_private.BUCKET_ALLOCATORS, torch_private.BUCKET_READER] * _HAS_DDP,
+    "It stops with an error once a gradient or a bucket has spilled.",
+)
 @contextmanager
 def guarding_the_reducer(session: Session) -> Iterator[None]:
     """Patch DDP for a session."""
-    if not torch.distributed.is_available():
+    if not _HAS_DDP:
         yield
         return
     known: WeakSet[DistributedDataParallel] = WeakSet()
@@ -58,8 +65,8 @@ def guarding_the_reducer(session: Session) -> Iterator[None]:
 
     with ExitStack() as undo, ExitStack() as held:
         undo.enter_context(wrapped(DistributedDataParallel, "forward", forward))
-        for owner, name in torch_private.bucket_allocators():
-            undo.enter_context(wrapped(owner, name, allocate_buckets))
+        for name in torch_private.BUCKET_ALLOCATORS:
+            undo.enter_context(wrapped_at(name, allocate_buckets))
         yield
 
 

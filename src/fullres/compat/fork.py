@@ -11,10 +11,9 @@ import os
 import sys
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from functools import partial
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from ..dispatch import standby, torch_private
 from ..dispatch.handover import Handover
@@ -22,12 +21,8 @@ from ..dispatch.live_tensors import live_tensors
 from ..dispatch.materialize import Materializer
 from ..dispatch.session import Session
 from ..dispatch.storage_record import StorageRecord
-from ..ir.box import Box, ceil_div
 from ..ir.node import Node
-from ..ir.tiles import storage_of
-from ..memory.tiers.mmap import mapped_bytes
-
-_ALIGNMENT = 64
+from .declaration import patch
 
 
 class _ForkHooks:
@@ -65,6 +60,7 @@ class _ForkHooks:
                 self.snapshot.take()
 
 
+@patch("forked workers")
 @contextmanager
 def preparing_forks(session: Session) -> Iterator[None]:
     """Turn the hooks on for a session."""
@@ -104,8 +100,10 @@ class ForkSnapshot:
             records = [record for record in records if record in named or not record.activation]
         if not self.materializer.can_map:
             self.materializer.materialize_all(records)
-        elif records:
-            self._write(records)
+            return
+        for record, copy in zip(records, self.materializer.to_one_file(records)):
+            assert record.node is not None
+            self._written.setdefault(record.node, {})[record.view] = copy
 
     def take(self) -> None:
         """Give each virtual storage its copy, in the child."""
@@ -122,27 +120,3 @@ class ForkSnapshot:
     def _copy_of(self, record: StorageRecord) -> UntypedStorage | None:
         assert record.node is not None
         return self._written.get(record.node, {}).get(record.view)
-
-    def _write(self, records: list[StorageRecord]) -> None:
-        """Write them all to one file, since each mapping holds a file descriptor."""
-        materializer, starts, end = self.materializer, [], 0
-        for record in records:
-            starts.append(end)
-            end += ceil_div(record.nbytes, _ALIGNMENT) * _ALIGNMENT
-
-        def write(record: StorageRecord, start: int, box: Box, memory: Tensor) -> None:
-            materializer.write_box(record, box, memory[start : start + record.nbytes])
-
-        materializer.settle(records)
-        with self.storages.frozen():
-            writers = [
-                partial(write, record, start, box)
-                for record, start in zip(records, starts)
-                for box in materializer.boxes(record)
-            ]
-            file = storage_of(mapped_bytes(materializer.folder, end, writers))
-        for record, start in zip(records, starts):
-            assert record.node is not None
-            self._written.setdefault(record.node, {})[record.view] = file[
-                start : start + record.nbytes
-            ]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from multiprocessing.reduction import ForkingPickler
+from pkgutil import resolve_name
 from types import CellType, FunctionType
 from typing import Any
 
@@ -53,7 +54,7 @@ def lazy_tensor(node: Node, strides: Shape) -> Tensor:
 
 @cache
 def _install() -> None:
-    torch_private.COLLATORS[FileTensor] = _collate
+    resolve_name(torch_private.COLLATORS)[FileTensor] = _collate
     for kind in (Tensor, FileTensor):
         ForkingPickler.register(kind, _reduce)
 

@@ -21,6 +21,7 @@ from ..devices.registry import is_host
 from ..dispatch.session import Session
 from ..memory.host_memory import host_memory
 from ..sizes import KIB
+from .declaration import patch
 from .elf_symbols import addresses_of
 
 _PRIMITIVES, _CONVOLUTIONS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"
@@ -35,6 +36,7 @@ class _Controls(NamedTuple):
     clear_convolutions: Callable[[], object]
 
 
+@patch("oneDNN's caches")
 @contextmanager
 def bounding_kernel_caches(session: Session) -> Iterator[None]:
     """Give the caches a sixth of the budget at most, unless the user has set their sizes."""

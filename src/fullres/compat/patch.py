@@ -1,8 +1,9 @@
 """Wraps a function of another library for a while."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from pkgutil import resolve_name
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -44,3 +45,9 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         yield
     finally:
         undo()
+
+
+def wrapped_at(dotted: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Do what `wrapped` does, to a name such as "torch.Tensor.numpy"."""
+    owner, _, name = dotted.rpartition(".")
+    return wrapped(resolve_name(owner), name, around)

@@ -16,7 +16,8 @@ from ..dispatch import standby, torch_private
 from ..dispatch.dispatcher import Engine
 from ..dispatch.file_tensor import read_only
 from ..dispatch.session import Session
-from .patch import wrapped
+from .declaration import patch
+from .patch import wrapped, wrapped_at
 from .serialization import is_saving
 from .tensor_repr import corners
 
@@ -24,27 +25,39 @@ from .tensor_repr import corners
 # good. It yields the tensors on which to call the method.
 Guard = Callable[[str, list[Tensor], bool], AbstractContextManager[list[Tensor]]]
 
-_PRINTS = torch_private.PRINTER[1]
+_PRINTS = torch_private.PRINTER.rpartition(".")[2]
 _CROP = "fullres_crop"  # marks the copy of a small part of a file, which stands in for a view
 
 
+@patch("NumPy and DLPack")
 def materializing(session: Session) -> AbstractContextManager[None]:
     """Return the patch for a session."""
     return guarding_raw_access(partial(_resident, session))
 
 
+@patch(
+    "printing large tensors", [torch_private.PRINTER, *torch_private.PRINT_OPTIONS],
+    "Printing one that has spilled raises an error.",
+)  # fmt: skip
+def printing(session: Session) -> AbstractContextManager[None]:
+    return guarding_prints(partial(_resident, session))
+
+
 @contextmanager
 def guarding_raw_access(guard: Guard) -> Iterator[None]:
-    """Call every such method inside `guard`."""
+    """Call every such method inside `guard`. Which of them exist depends on PyTorch's version."""
     places: list[tuple[Any, str]] = [
         (Tensor, name) for name in torch_private.EXPORTS + torch_private.PEEKS
     ]
-    places += [(torch, "to_dlpack"), (torch.utils.dlpack, "to_dlpack"), torch_private.PRINTER]
     with ExitStack() as patches:
-        for owner, name in places:
+        for owner, name in [*places, (torch, "to_dlpack"), (torch.utils.dlpack, "to_dlpack")]:
             if hasattr(owner, name):
                 patches.enter_context(wrapped(owner, name, partial(_guarded, guard, name)))
         yield
+
+
+def guarding_prints(guard: Guard) -> AbstractContextManager[None]:
+    return wrapped_at(torch_private.PRINTER, partial(_guarded, guard, _PRINTS))
 
 
 def _guarded(guard: Guard, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,12 +96,10 @@ def _resident(
             if only_reads:
                 tensors = [engine.materializer.excerpt(tensor) for tensor in tensors]
             for record in during.enter_context(engine.materializer.exposed(tensors)):
-                if escapes:
-                    record.escape()
                 if not only_reads:
                     engine.storages.copy_on_write(record)
-            if escapes and engine.storages.offloading:
-                engine.storages.offloading.escape(tensors)
+            if escapes:
+                engine.storages.escape(tensors)
         yield tensors
 
 

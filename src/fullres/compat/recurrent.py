@@ -8,6 +8,7 @@ other tensor. Every PyTorch version needs this.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -16,16 +17,22 @@ from torch import Tensor
 from ..dispatch import torch_private
 from ..dispatch.session import Session
 from ..ops.aten.workspace import RECURRENT_WORKSPACE
+from .declaration import patch
 from .patch import wrapped
 
 _LAYERS = "lstm", "gru", "rnn_tanh", "rnn_relu"
 _LARGEST_WHOLE, _LARGEST_PART = 1 / 4, 1 / 8  # as shares of the budget
 
 
+@patch(
+    "large recurrent layers",
+    [*[f"{torch_private.LAYER_FUNCTIONS}.{name}" for name in _LAYERS], torch_private.BUILTIN_TABLE],
+    "Their whole batch must fit in the budget.",
+)
 @contextmanager
 def splitting_batches(session: Session) -> Iterator[None]:
     """Patch the functions behind `nn.LSTM`, `nn.GRU` and `nn.RNN` for a session."""
-    owner = torch_private.LAYER_FUNCTIONS
+    owner = resolve_name(torch_private.LAYER_FUNCTIONS)
     with ExitStack() as patches:
         for name in _LAYERS:
             patches.enter_context(wrapped(owner, name, partial(_in_parts, session)))

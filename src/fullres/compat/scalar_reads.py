@@ -13,11 +13,13 @@ from torch import Tensor
 
 from ..dispatch import standby
 from ..dispatch.session import Session
+from .declaration import patch
 from .patch import wrapped
 
 _CONVERSIONS = "__float__", "__int__", "__index__", "__bool__", "__complex__"
 
 
+@patch("tensors made of elements")
 @contextmanager
 def reading_elements(session: Session) -> Iterator[None]:
     """Patch the conversions for a session."""

@@ -12,14 +12,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from ..dispatch import torch_private
 from ..dispatch.session import Session
 from ..dispatch.storage_record import StorageRecord
 from ..ir.tiles import storage_of
-from .patch import wrapped
+from .declaration import patch
+from .patch import wrapped, wrapped_at
 
 _saving_threads: list[int] = []
 
@@ -29,13 +29,21 @@ def is_saving() -> bool:
     return threading.get_ident() in _saving_threads
 
 
+@patch(
+    "torch.save and torch.load beyond the budget",
+    [
+        torch_private.SAVE, torch_private.LOAD,
+        *[f"torch.UntypedStorage.{name}" for name in torch_private.STORAGE_READERS],
+    ],
+    "A checkpoint must fit in the budget, or be saved after it.",
+)  # fmt: skip
 @contextmanager
 def streaming(session: Session) -> Iterator[None]:
     """Patch both functions for a session."""
-    with ExitStack() as patches:
-        for name, around in (torch_private.SAVE, _save), (torch_private.LOAD, _load):
-            if hasattr(torch.serialization, name):
-                patches.enter_context(wrapped(torch.serialization, name, partial(around, session)))
+    with (
+        wrapped_at(torch_private.SAVE, partial(_save, session)),
+        wrapped_at(torch_private.LOAD, partial(_load, session)),
+    ):
         yield
 
 
@@ -46,11 +54,6 @@ def _save(session: Session, save: Any, state: Any, archive: Any, *args: Any, **k
     def read(method: Any, storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         return method(_readable(session, storage), *args, **kwargs)
 
-    def address(data_ptr: Any, storage: UntypedStorage) -> int:
-        # Saving only compares addresses, to find tensors that share memory.
-        record = _virtual_record(session, storage)
-        return record.key if record else data_ptr(storage)
-
     def size(nbytes: Any, storage: UntypedStorage) -> int:
         record = _virtual_record(session, storage)
         return record.nbytes if record else nbytes(storage)
@@ -60,7 +63,6 @@ def _save(session: Session, save: Any, state: Any, archive: Any, *args: Any, **k
         during.callback(_saving_threads.remove, threading.get_ident())
         for name in torch_private.STORAGE_READERS:
             during.enter_context(wrapped(UntypedStorage, name, read))
-        during.enter_context(wrapped(UntypedStorage, "data_ptr", address))
         if not torch_private.CAN_SWAP:
             during.enter_context(wrapped(UntypedStorage, "nbytes", size))
             if session.engine and session.engine.router.under_pressure:

@@ -15,10 +15,15 @@ from ..dispatch import torch_private
 from ..dispatch.session import Session
 from ..dispatch.storage_record import StorageRecord
 from ..ir.tiles import storage_of
+from .declaration import patch
 from .patch import wrapped
 from .serialization import is_saving
 
 
+@patch(
+    "storage objects", [f"torch.UntypedStorage.{name}" for name in torch_private.STORAGE_ACCESS],
+    "Asking for a tensor's storage brings all of it into memory.",
+)  # fmt: skip
 @contextmanager
 def staying_virtual(session: Session) -> Iterator[None]:
     """Patch `Tensor.untyped_storage` for a session, outside the patch that materializes."""

@@ -15,6 +15,7 @@ from ..dispatch import standby, torch_private
 from ..dispatch.op_info import OpCall, info_of
 from ..dispatch.session import Session
 from ..memory.oom import is_pinning_refused
+from .declaration import patch
 from .patch import wrap, wrapped
 
 
@@ -25,6 +26,7 @@ class _Joined(threading.local):
 _joined = _Joined()
 
 
+@patch("threads")
 @contextmanager
 def joining(session: Session) -> Iterator[None]:
     """Run new threads under a mode for life, and the threads of older pools for each new job.
@@ -33,7 +35,8 @@ def joining(session: Session) -> Iterator[None]:
     """
     mode = torch_private.Mode(_handle)
     with (
-        torch_private.without_mode(_joined.mode),  # This thread may have joined an earlier budget.
+        # This thread may have joined an earlier budget.
+        torch_private.without_mode(_joined.mode if session.is_budget else None),
         wrapped(threading.Thread, "start", partial(_start, mode, session.is_inside)),
         wrapped(ThreadPoolExecutor, "submit", partial(_submit, mode, session.is_inside)),
     ):

@@ -4,8 +4,7 @@ Left alone, the compiler skips such code without a word, or raises with `fullgra
 PyTorch version needs this.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,13 +12,24 @@ import torch
 from ..diagnostics.warn import WarnOnce
 from ..dispatch import torch_private
 from ..dispatch.session import Session
-from .import_hooks import when_imported
-from .patch import wrapped
+from .declaration import patch
+from .patch import wrapped_at
 
 
-@contextmanager
-def running_eagerly(session: Session) -> Iterator[None]:
+@patch(
+    "torch.compile", ["torch.compiler.set_stance"], "Compiled code may raise an error.",
+    after=torch_private.COMPILER,
+)  # fmt: skip
+def running_eagerly(session: Session) -> AbstractContextManager[None]:
     """Hold the compiler back, from the moment that the program imports it."""
+    return torch.compiler.set_stance("force_eager")
+
+
+@patch(
+    "the warning about torch.compile", [torch_private.START_OF_COMPILED_CODE],
+    "Compiled code runs eagerly without a word.", after=torch_private.COMPILER,
+)  # fmt: skip
+def saying_so(session: Session) -> AbstractContextManager[None]:
     warning = WarnOnce(
         "torch.compile has no effect inside a budget, because fused kernels cannot be tiled. "
         "The code runs eagerly, with fullgraph=True too."
@@ -31,11 +41,4 @@ def running_eagerly(session: Session) -> Iterator[None]:
             warning.give()
         return choose(compiler)
 
-    def hold_back(_: object) -> None:
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        if place := torch_private.start_of_compiled_code():
-            undo.enter_context(wrapped(*place, starting))
-
-    with ExitStack() as undo:
-        undo.callback(when_imported(torch_private.COMPILER, hold_back))
-        yield
+    return wrapped_at(torch_private.START_OF_COMPILED_CODE, starting)

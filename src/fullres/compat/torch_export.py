@@ -15,9 +15,11 @@ from torch import nn
 from ..dispatch import torch_private
 from ..dispatch.op_info import map_tensors
 from ..dispatch.session import Session
+from .declaration import patch
 from .patch import wrapped
 
 
+@patch("torch.export", ["torch.export.export"], "A strict export must run outside the budget.")
 def outside_the_mode(session: Session) -> AbstractContextManager[None]:
     """Return the patch for a session."""
     return wrapped(torch.export, "export", partial(_export, session))

@@ -10,16 +10,17 @@ from typing import Any
 
 from ..dispatch import torch_private
 from ..dispatch.session import Session
-from .patch import wrapped
+from .declaration import patch
+from .patch import wrapped_at
 
 
+@patch("saving TorchScript", torch_private.SCRIPT_WRITERS, "Save scripted models after the budget.")
 @contextmanager
 def saving_scripts(session: Session) -> Iterator[None]:
     """Patch the writers for a session."""
     with ExitStack() as patches:
-        for owner, name in torch_private.SCRIPT_WRITERS:
-            if hasattr(owner, name):
-                patches.enter_context(wrapped(owner, name, partial(_write, session)))
+        for name in torch_private.SCRIPT_WRITERS:
+            patches.enter_context(wrapped_at(name, partial(_write, session)))
         yield
 
 

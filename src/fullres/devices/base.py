@@ -26,6 +26,12 @@ class Heap(Protocol):
     def reserve(self, limit: int) -> None:
         """Make one range of all free memory. The fewer tensors are resident, the larger it is."""
 
+    def is_stranded(self, limit: int) -> bool:
+        """Return whether a few tensors keep so much memory reserved that they should move."""
+
+    def release(self) -> None:
+        """Give every unused segment back to the device."""
+
     def map(self, refusal: str, limit: int) -> HeapMap | None:
         """Return the allocator's state after it has refused a request with that message."""
 
@@ -60,6 +66,8 @@ class Backend(ABC):
     # True if kernels run beside the host and beside copies. Then whole tensors that are swapped or
     # recomputed beat tiles, which only pay where they stay in a cache.
     is_asynchronous: ClassVar[bool] = False
+    # How PyTorch words a refusal on such a device. Programs that retry with less look for this.
+    oom_words: ClassVar[str]
 
     def __init__(self, device: torch.device, folder: SpillDir, probe: MemoryProbe) -> None:
         self.device, self.folder, self.probe = device, folder, probe
@@ -71,6 +79,11 @@ class Backend(ABC):
     @abstractmethod
     def open(cls, device: torch.device, folder: SpillDir, host_limit: Size, held: int) -> "Backend":
         """Return a backend for `device`, on which tensors of `held` bytes are already alive."""
+
+    def continue_from(self, earlier: "Backend") -> None:
+        """Take over the backing stores of an earlier budget, with what they hold."""
+        earlier.disk.move_to(self.folder)
+        self.disk, self.below = earlier.disk, earlier.below
 
     @staticmethod
     @abstractmethod

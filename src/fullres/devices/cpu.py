@@ -22,6 +22,7 @@ before_trim: list[Callable[[], object]] = []
 
 class CpuBackend(Backend):
     is_host = True
+    oom_words = "DefaultCPUAllocator: can't allocate memory."
 
     @classmethod
     def open(cls, device: torch.device, folder: SpillDir, host_limit: Size, held: int) -> Backend:
@@ -72,6 +73,9 @@ class ProcessProbe:
         available = host_memory().available
         return available - max(min(available // 5, 4 * GIB), min(available // 2, 512 * MIB))
 
+    def attainable(self) -> int:
+        return sys.maxsize  # The system pages, and refuses nothing.
+
     def used(self) -> int:
         resident = self._resident()
         self._floor, self._last = self._floor_at(resident), resident
@@ -118,6 +122,9 @@ class ProcessProbe:
 
     def start(self, limit: int) -> None:
         """Do nothing yet, since a heap that keeps its pages would raise a plain step's peak."""
+
+    def cap(self, limit: int) -> None:
+        """Do nothing, since the C heap has no cap."""
 
     def reuse_freed_memory(self) -> None:
         # glibc maps each large tensor afresh and unmaps it when freed, so that every tile would

@@ -3,7 +3,6 @@
 `docs/gpu.md` lists what this relies on in PyTorch, and why each holds.
 """
 
-import sys
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from .base import Backend, Timestamp
 from .cuda_heap import CudaHeap
 from .local_ranks import local_world_size
 from .typical import TYPICAL_GPU
+
+_LEAST_MARGIN = 32 * MIB  # for kernels that load late, on a card that another program has filled
 
 
 class CudaStreams:
@@ -36,7 +37,8 @@ class CudaStreams:
         stream.wait_event(event)
 
     def copy(self, stream: Any, destination: Tensor, source: Tensor) -> None:
-        with torch.cuda.stream(stream):
+        # On its way out, the stream's guard would create a context on the current device.
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
             destination.copy_(source, non_blocking=True)
 
     def pin(self, nbytes: int) -> Tensor:
@@ -68,23 +70,23 @@ class CudaProbe:
         return torch.cuda.mem_get_info(self.device)[1]
 
     def spare(self) -> int:
-        free, total = torch.cuda.mem_get_info(self.device)
-        if sys.platform == "win32":
-            actual = nvml.free_bytes(str(torch.cuda.get_device_properties(self.device).uuid))
-            free = free if actual is None else min(free, actual)
+        free, total = self._free_and_total()
         # Counted, not released: a budget around each step would lose its cache at every entry.
-        reserved, active, gaps = self._bytes("reserved", "active", "inactive_split")
-        free += reserved - active - gaps
+        reserved, active = self._bytes("reserved", "active")
+        free += reserved - active
         # cuDNN and cuBLAS load their kernels on first use, outside the allocator.
         spare = free - min(max(total // 16, 384 * MIB), 2 * GIB)
         return min(spare, int(self._fraction * total) - self.used())
+
+    def attainable(self) -> int:
+        return self._bytes("reserved")[0] + max(0, self._free_and_total()[0] - _LEAST_MARGIN)
 
     def used(self) -> int:
         reserved, allocated = self._bytes("reserved", "allocated")
         self._peak = max(self._peak, reserved)
         if self._postponed is not None and 8 * allocated <= 7 * self._postponed:
             torch.cuda.empty_cache()
-            self._cap(self._postponed)
+            self.cap(self._postponed)
             self._postponed = None
         return allocated
 
@@ -99,12 +101,12 @@ class CudaProbe:
     def start(self, limit: int) -> None:
         if torch.cuda.memory_reserved(self.device) > limit:
             torch.cuda.empty_cache()
-        self._peak = 0
+        self._peak, self._high_water = 0, torch.cuda.max_memory_reserved(self.device)
         reserved = torch.cuda.memory_reserved(self.device)
         if reserved > limit:
             # A tensor spills through tiles on the device, which the cap would refuse for good.
             self._postponed, limit = limit, reserved + limit
-        self._cap(limit)
+        self.cap(limit)
 
     def reuse_freed_memory(self) -> None:
         """Do nothing, since the caching allocator always does."""
@@ -113,9 +115,16 @@ class CudaProbe:
         self._postponed = None
         torch.cuda.set_per_process_memory_fraction(self._fraction, self.device)
 
-    def _cap(self, nbytes: int) -> None:
-        fraction = min(self._fraction, nbytes / self.capacity())
+    def cap(self, limit: int) -> None:
+        fraction = min(self._fraction, limit / self.capacity())
         torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+
+    def _free_and_total(self) -> tuple[int, int]:
+        free, total = torch.cuda.mem_get_info(self.device)
+        if nvml.is_windows_driver():
+            actual = nvml.free_bytes(str(torch.cuda.get_device_properties(self.device).uuid))
+            free = free if actual is None else min(free, actual)
+        return free, total
 
     def _bytes(self, *kinds: str) -> list[int]:
         stats = torch.cuda.memory_stats_as_nested_dict(self.device)
@@ -124,6 +133,7 @@ class CudaProbe:
 
 class CudaBackend(Backend):
     is_asynchronous = True
+    oom_words = "CUDA out of memory."
 
     def __init__(self, device: torch.device, folder: SpillDir, host_limit: Size) -> None:
         super().__init__(device, folder, CudaProbe(device))
@@ -131,7 +141,7 @@ class CudaBackend(Backend):
         limit = host_limit.resolve(memory.total, memory.available * 2 // (3 * ranks))
         self.streams = CudaStreams(device)
         # Windows pins half of the memory at most, and a data loader needs some of that.
-        pinned = memory.total * 2 // 5 if sys.platform == "win32" else memory.total * 2 // 3
+        pinned = memory.total * 2 // 5 if nvml.is_windows_driver() else memory.total * 2 // 3
         self.below = Host(self.streams, self.disk, limit, pinned)
         self.heap = CudaHeap(device)
         self._stream: Any = None
@@ -139,6 +149,14 @@ class CudaBackend(Backend):
     @classmethod
     def open(cls, device: torch.device, folder: SpillDir, host_limit: Size, held: int) -> Backend:
         return cls(device, folder, host_limit)
+
+    def continue_from(self, earlier: Backend) -> None:
+        ours, theirs = self.below, earlier.below
+        assert isinstance(earlier, CudaBackend)
+        assert isinstance(ours, Host)
+        assert isinstance(theirs, Host)
+        super().continue_from(earlier)
+        theirs.limit, self.streams = ours.limit, earlier.streams
 
     @staticmethod
     def device_count() -> int:

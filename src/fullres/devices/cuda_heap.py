@@ -48,6 +48,16 @@ class CudaHeap:
             with suppress(torch.OutOfMemoryError):
                 torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    def is_stranded(self, limit: int) -> bool:
+        """Return whether `reserve` has run, or the segments that are in use exceed the limit."""
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        in_use = [stats[f"{kind}_bytes"]["all"]["current"] for kind in ("active", "inactive_split")]
+        return self._attempts > 0 or sum(in_use) > limit
+
+    def release(self) -> None:
+        self._attempts = 0
+        torch.cuda.empty_cache()
+
     def map(self, refusal: str, limit: int) -> HeapMap | None:
         """Return the layout of the large segments, if the message is that of a large request."""
         request = _REQUEST.search(refusal)

@@ -1,11 +1,19 @@
 """Asks NVIDIA's management library how much of a GPU's memory is free.
 
 On Windows, CUDA's own figure leaves out what other programs hold, such as the desktop and a
-browser, because the driver could page those out. The driver installs this library.
+browser, because the driver could page those out. WSL2 runs on the same driver, which installs this
+library for both.
 """
 
 import ctypes
+import platform
+import sys
 from typing import Any
+
+
+def is_windows_driver() -> bool:
+    """Return whether the GPUs are driven by Windows, as they also are under WSL2."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
 def free_bytes(uuid: str) -> int | None:
@@ -24,4 +32,4 @@ def free_bytes(uuid: str) -> int | None:
 
 
 def load() -> Any:
-    return ctypes.CDLL("nvml.dll")
+    return ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")

@@ -51,7 +51,7 @@ class OverrunWatch:
 
     def review(self, engine: Engine, at_entry: int) -> Notice | None:
         """Return the warning, if the peak is above the limit. Tensors held `at_entry` bytes."""
-        peak, limit = engine.final_peak or engine.backend.probe.peak(), engine.pool.limit
+        peak, limit = engine.final_peak or engine.backend.probe.peak(), engine.limit
         if peak <= limit:
             return None
         seen = self.sighting if engine.backend.is_host else None

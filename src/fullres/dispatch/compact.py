@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from ..devices.base import Heap
 from ..ir.box import Interval
-from ..ir.tiles import address_of, storage_of
+from ..ir.tiles import address_of, memory_key, storage_address
 from ..memory.blocks import Block
 from ..memory.fragmentation import cheapest_ranges
 from ..sizes import MIB
@@ -41,16 +41,32 @@ class Compactor:
 
     def gather(self) -> None:
         """Put all resident storages side by side in one new segment, by way of the host."""
-        offloader, storages = self.offloader, self.storages
-        records = [r for r in self._large() if offloader.is_swappable(r) and storages.can_move(r)]
-        nbytes = sum([record.nbytes for record in records])
-        if nbytes > self.pool.below.capacity:
+        if sum([record.nbytes for record in self._large()]) > self.pool.below.capacity:
             return
-        for record in records:
-            offloader.swap_out(record)
+        records = self._swap_all_out()
         self.heap.reserve(self.pool.limit)
         for record in records:
-            offloader.bring_back(record)
+            self.offloader.bring_back(record)
+
+    def release_segments(self) -> list[StorageRecord]:
+        """Swap out the storages that keep segments reserved, and return them."""
+        borrowed = [r for r in self._large() if r.borrows and self.storages.can_move(r)]
+        for record in borrowed:
+            self.storages.make_lazy(record, spill=True)
+        self.pool.spill_blocks()
+        records = borrowed + self._swap_all_out()
+        self.heap.release()
+        return records
+
+    def _swap_all_out(self) -> list[StorageRecord]:
+        offloader, storages = self.offloader, self.storages
+        offloader.collect()
+        for record in list(self.swapper.uploads):
+            offloader.cancel_upload(record)
+        records = [r for r in self._large() if not r.borrows and storages.can_move(r)]
+        for record in records:
+            offloader.swap_out(record)
+        return records
 
     def clear_range(self, refusal: str, operands: Sequence[object]) -> bool:
         """Clear the cheapest range that serves a refused request, and say whether there was one.
@@ -94,7 +110,7 @@ class Compactor:
         occupants: dict[int, tuple[float, StorageRecord | Block]] = {}
         for record in self._large():
             storage, locks = record.storage(), operands.count(record)
-            address = storage.data_ptr() if storage is not None else 0
+            address = storage_address(storage) if storage is not None else 0
             del storage  # or `can_move` would see a name for it
             if self.storages.can_move(record, despite_locks=locks):
                 if self._should_move(record, movable):
@@ -109,7 +125,7 @@ class Compactor:
         for block in self.pool.resident_blocks():
             assert block.tensor is not None
             trips = (block.handle is None) + bool(block.uses)
-            occupants[storage_of(block.tensor).data_ptr()] = trips * block.nbytes / bus, block
+            occupants[memory_key(block.tensor)] = trips * block.nbytes / bus, block
         return occupants
 
     def _should_move(self, record: StorageRecord, movable: int) -> bool:
@@ -128,7 +144,7 @@ class Compactor:
             for _ in range(_MOST_PLUGS if storage is not None else 0):
                 assert storage is not None
                 plugs.append(memory := UntypedStorage(record.nbytes, device=storage.device))
-                if not _within(memory.data_ptr(), ranges):
+                if not _within(storage_address(memory), ranges):
                     bytes_in(memory).copy_(bytes_in(storage))
                     torch_private.materialize(storage, record.nbytes, memory)  # which trades places
                     return True

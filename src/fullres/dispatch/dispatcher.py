@@ -1,6 +1,7 @@
 """Decides, op by op, between PyTorch's own kernel on whole tensors and the op's rule."""
 
 from collections.abc import Callable, Iterable
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -13,53 +14,74 @@ from ..memory.pool import MemoryPool
 from ..ops.registry import Unsupported
 from ..planner.cost_model import CostModel
 from ..runtime.executor import Executor
-from . import lazy, torch_private
+from ..sizes import MIB
+from . import lazy, preexisting, torch_private
+from .batch_search import BatchSearch
 from .fallback import run_whole
+from .live_tensors import LiveStorage, earlier_results
 from .materialize import Materializer
 from .meta import Prediction, predict
 from .observer import Observer
-from .oom_message import budget_error
+from .oom_message import describe
 from .op_info import OpCall
 from .random_ops import RandomOps
 from .routing import NOT_RUN, Router
-from .storage_record import StorageRecord
+from .storage_record import State, StorageRecord
 from .storage_table import TRACKED, StorageTable
 from .tiles_first import TilesFirst
 from .usage import Usage, UsageMeter
 from .whole_first import WholeFirst
 
+SMALLEST_LIMIT = 32 * MIB  # The interpreter's own ups and downs would use up a smaller budget.
+_SECONDS_PER_LOOK = 2.0  # at the memory that other programs hold
 _LONGEST_DEFERRAL = 4096  # ops
 _OF_NO_MEMORY = {"is_pinned": False, "record_stream": None}  # their answers for a virtual tensor
 
 
 class Engine:
+    """Owns one device's storages, blocks and policy for the length of a budget.
+
+    It goes on from an `earlier` engine, if that has left virtual storages behind.
+    """
+
     def __init__(
-        self, backend: Backend, limit: int, tile: int | None, alive: Iterable[Tensor],
+        self, backend: Backend, limit: int, tile: int | None, alive: Iterable[LiveStorage],
         between_tasks: Callable[[int, int], None], on_backward_end: Callable[[int], None],
-        observe: Callable[["Engine"], Observer],
+        observe: Callable[["Engine"], Observer], earlier: "Engine | None" = None,
     ) -> None:  # fmt: skip
         self.backend, self.device, self.forced = backend, backend.device, tile is not None
-        self.on_backward_end = on_backward_end
-        piece = tile or backend.tile_size(limit)
-        self.storages = StorageTable(self.device, min(TRACKED, piece), piece)
-        self.pool = MemoryPool(limit, self.device, backend.probe, backend.below, self.storages)
-        self.storages.pool = self.pool
-        self.executor = Executor(CostModel(self.pool, backend, tile), between_tasks)
+        self.limit = limit  # The pool's is lower while other programs hold the memory.
+        self.on_backward_end, self._tile = on_backward_end, tile
+        if earlier is None:
+            self.storages = storages = StorageTable(self.device)
+            storages.pool = MemoryPool(limit, self.device, backend.probe, backend.below, storages)
+        else:
+            backend.continue_from(earlier.backend)
+            self.storages = earlier.storages
+            self.storages.pool.restart(limit, backend.probe)
+            if self.forced and self.storages.offloading:
+                self.storages.offloading.close()
+        self.pool: MemoryPool = self.storages.pool
+        self.pool.on_refusal = self._follow_other_programs
+        self.executor: Executor = Executor(CostModel(self.pool, backend, tile), between_tasks)
+        self.executor.unfinished += earlier.executor.unfinished if earlier else []
         self.materializer = Materializer(self.storages, self.executor, backend.folder)
-        self.random_ops = RandomOps(self.pool, piece)
-        self.large = piece + 1 if self.forced else piece // 4  # from here on, results stay lazy
-        self.comfortable = limit // 8  # up to here, a gradient is resident when backward returns
+        self.random_ops = RandomOps(self.pool, 0)
+        self._set_sizes()
+        self.storages.smallest = min(TRACKED, self.storages.tile)
         self.router: Router = (
             WholeFirst(backend, self.materializer, self.large)
             if backend.is_asynchronous and not self.forced
             else TilesFirst(backend, self.materializer, self.large, self.forced)
         )
-        self._meter = UsageMeter(self.executor)
+        if backend.is_asynchronous:  # A copy must come after the kernels of every stream.
+            self.pool.before_eviction = self.router.enter_pressure
+        self._meter, self._batch_search = UsageMeter(self.executor), BatchSearch(self.storages)
         self.observer = observe(self)
         self._backward_passes: set[int] = set()
         self._deferred = self.final_peak = 0
-        for tensor in alive:
-            self.storages.notice(tensor, activation=tensor.grad_fn is not None)
+        self._next_look = 0.0
+        preexisting.register(self.storages, alive, limit)
         self.pool.measure()
 
     def run(self, call: OpCall) -> Any:
@@ -82,7 +104,8 @@ class Engine:
         self, oom: InternalOOM, op: str, arguments: Iterable[StorageRecord] = ()
     ) -> BudgetError:
         """Return the error to raise because `op`, or deferred work that it needs, did not fit."""
-        return budget_error(self.storages, oom, self.observer.locate(op), arguments)
+        message = describe(self.storages, oom, self.observer.locate(op), arguments)
+        return self._error(message)
 
     def evaluate(self, tensors: Iterable[Tensor]) -> None:
         """Compute these tensors in one go, so that they share the passes over their inputs."""
@@ -94,21 +117,60 @@ class Engine:
         return self._meter.read(self.router.replayed_bytes)
 
     def lift_limit(self) -> None:
-        """Let tensors come back as far as the device has room, now that the budget is ending."""
+        """Let a GPU's tensors come back as far as it has room, now that the budget is ending."""
         probe = self.backend.probe
-        if self.storages.virtual_bytes:
-            self.final_peak = probe.peak()
+        if not self.materializer.can_map:  # Otherwise what does not fit goes to a file.
+            self.final_peak, self.pool.on_refusal = probe.peak(), lambda: None
             probe.stop()
             self.pool.widen(probe.used() + probe.spare())
 
-    def close(self) -> None:
+    def collect(self) -> None:
+        """Free what was kept for storages that have died."""
+        if self.storages.offloading:
+            self.storages.offloading.collect()
+        self.pool.collect()
+
+    def end(self) -> None:
+        """End the budget. The storages keep their values, for `close` or for the next engine."""
         try:
             self.observer.close()  # its warnings may have been made errors
         finally:
             self.router.close()
-            self.storages.records.clear()
-            self.pool.close()
             self.backend.probe.stop()
+
+    def close(self) -> None:
+        """Let go of all memory, and so of the values of any storage that is still virtual."""
+        for record in self.storages.activations.values():
+            if (storage := record.storage()) is not None and record.state is State.RESIDENT:
+                earlier_results.add(storage)
+        if self.storages.offloading:
+            self.storages.offloading.close()
+        self.storages.records.clear()
+        self.pool.close()
+
+    def _set_sizes(self) -> None:
+        piece = self._tile or self.backend.tile_size(self.pool.limit)
+        self.storages.tile = self.random_ops.tile = piece
+        self.executor.costs.resize(piece)
+        self.large = piece + 1 if self.forced else piece // 4  # from here on, results stay lazy
+        # Up to this size, a gradient is resident when `backward` returns.
+        self.comfortable = self.pool.limit // 8
+
+    def _follow_other_programs(self) -> None:
+        """Work in what other programs have left of the budget."""
+        probe, before = self.backend.probe, self.pool.limit
+        limit = min(self.limit, max(probe.attainable(), SMALLEST_LIMIT))
+        if limit != before and (limit == self.limit or 32 * abs(limit - before) > before):
+            probe.cap(limit)
+            self.pool.resize(limit)
+            self._set_sizes()
+            self.router.resize(self.large)
+
+    def _error(self, message: str) -> BudgetError:
+        return BudgetError(
+            f"fullres ran out of memory on {self.device}: {message} "
+            f"(In PyTorch's words: {self.backend.oom_words})"
+        )
 
     def _run(self, call: OpCall) -> Any:
         info = call.locate(self.storages).info
@@ -118,8 +180,10 @@ class Engine:
         turns = (number >= 0) is not self.observer.in_backward
         if turns or call.records or info.name == "convolution":
             self.observer.before_op(call)
-        if self.router.under_pressure or call.virtual:
-            self.backend.follow_stream()
+        if self.router.under_pressure or (call.virtual and self.backend.is_asynchronous):
+            self.router.enter_pressure()
+        if self.storages.virtual_bytes and (excess := self._batch_search.excess()):
+            raise self._error(excess)
         if call.virtual and info.name in _OF_NO_MEMORY:
             return _OF_NO_MEMORY[info.name]
         if (returned := self.router.try_eagerly(call, number)) is not NOT_RUN:
@@ -167,15 +231,14 @@ class Engine:
         info, storages = call.info, self.storages
         self.observer.deferred(built)
         storages.touch(call.records)
-        for tensor in call.tensors:
-            record = storages.find(tensor)
-            if record is not None and record.borrows and storages.has_escaped(record):
-                storages.copy_on_write(record, unseen=True)  # the mode would not see it change
         if call.device != self.device and not info.in_place:
             return lazy.export(self.materializer, built, call.device, call.kwargs.get("pin_memory"))
         waits = torch_private.backward_pass() >= 0
         activation = call.makes_activation()
         results = lazy.commit(storages, self.materializer, built, activation, self.large, waits)
+        for record in filter(None, map(storages.find, call.tensors)):
+            if record.borrows and storages.may_change_unseen(record):
+                storages.copy_on_write(record, unseen=True)
         self._meter.tiled_bytes += sum([node.nbytes for node, _ in built.results if node])
         self.observer.memory_changed()
         self._deferred += 1
@@ -228,6 +291,9 @@ class Engine:
         self.pool.refresh()
         self._deferred = 0
         self.router.end_backward(number)
+        if (now := perf_counter()) >= self._next_look:  # Windows pages, and refuses nothing.
+            self._next_look = now + _SECONDS_PER_LOOK
+            self._follow_other_programs()
 
 
 def _is_scalar_list(call: OpCall, argument: Any) -> bool:

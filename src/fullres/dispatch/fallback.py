@@ -1,5 +1,6 @@
 """Runs an op with PyTorch's own kernel on whole tensors."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from ..ir.box import is_dense
 from ..memory.oom import InternalOOM
+from ..memory.pool import MemoryPool, locked
 from . import torch_private
+from .collectives import run_collective
+from .footprint import scratch_of
 from .materialize import Materializer
 from .meta import Prediction
 from .op_info import OpCall, map_tensors, parts_of, tensors_in
@@ -18,13 +22,11 @@ from .storage_table import TRACKED, StorageTable
 def run_eagerly(storages: StorageTable, call: OpCall) -> Any:
     """Run a call whose storages are resident, and for which there is room."""
     info = call.info
-    if info.is_collective:  # also those that the mode has not seen yet must stay where they are
-        for tensor in call.tensors:
-            storages.notice(tensor, activation=False)
-        call.locate(storages)
+    if info.is_collective:
+        return run_collective(storages, call)
     if call.records:
         storages.touch(call.records)
-        if info.is_collective or (info.written and any(r.borrows for r in call.records)):
+        if info.written and any(r.borrows for r in call.records):
             _before_write(storages, call)
     if info.takes_storage and _is_virtual(storages, call.args[1]):
         with torch_private.reads_allowed(call.args[1]):
@@ -78,7 +80,32 @@ def run_whole(materializer: Materializer, call: OpCall, prediction: Prediction) 
         if not pool.make_room(need) and least >= TRACKED and not pool.has_room(least):
             raise oom()
         plainly = partial(run_eagerly, storages, call)
-        return pool.retrying(plainly) if info.is_repeatable else plainly()
+        if info.is_repeatable:
+            return pool.retrying(plainly)
+        if pool.probe.is_capped and call.device == pool.device:
+            reserve_for(pool, call, least)
+        return plainly()
+
+
+def reserve_for(pool: MemoryPool, call: OpCall, nbytes: int) -> None:
+    """Allocate and free what a kernel that writes may ask for, so that it is not refused midway.
+
+    That is its results, its scratch memory, and statistics, which come from another pool.
+    """
+
+    def allocate(*sizes: int) -> None:
+        held = [torch.UntypedStorage(size, device=pool.device) for size in sizes]
+        del held
+
+    scratch = scratch_of(call)
+    if scratch >= TRACKED and nbytes + scratch > pool.room:
+        with locked(call.records):
+            pool.make_room(min(nbytes + scratch, pool.capacity))
+    if scratch >= TRACKED:
+        with suppress(torch.OutOfMemoryError):  # It is a generous guess, so the kernel may yet fit.
+            return pool.retrying(partial(allocate, nbytes, scratch, TRACKED), call.records)
+    if nbytes:
+        pool.retrying(partial(allocate, nbytes, TRACKED), call.records)
 
 
 def _with_excerpts(materializer: Materializer, call: OpCall) -> OpCall:
@@ -106,12 +133,7 @@ def _is_virtual(storages: StorageTable, storage: torch.UntypedStorage) -> bool:
 
 
 def _before_write(storages: StorageTable, call: OpCall) -> None:
-    collective = call.info.is_collective  # it goes on using its tensors after it returns
-    targets = call.tensors if collective else call.info.targets(call.args, call.kwargs)
-    for record in map(storages.find, targets):
-        if record is not None:
-            if collective:
-                record.escape()
-            if record.borrows:
-                with storages.locked(call.records):
-                    storages.copy_on_write(record)
+    for record in map(storages.find, call.info.targets(call.args, call.kwargs)):
+        if record is not None and record.borrows:
+            with storages.locked(call.records):
+                storages.copy_on_write(record)

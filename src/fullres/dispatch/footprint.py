@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..sizes import MIB
 from .meta import predict
 from .op_info import OpCall, tensors_in
 
@@ -20,6 +21,8 @@ class Footprint(NamedTuple):
 
 
 _NOTHING = Footprint(0)
+_LEAST_SCRATCH = 32 * MIB  # as much as cuBLAS takes for a new handle
+_SORTING = 64  # bytes per index
 
 
 def footprint(call: OpCall) -> Footprint:
@@ -39,6 +42,21 @@ def footprint(call: OpCall) -> Footprint:
         return found
     prediction = predict(call)
     return Footprint(prediction.nbytes if prediction.results else prediction.need)
+
+
+def scratch_of(call: OpCall) -> int:
+    """Return a generous guess at the scratch memory of a kernel that cannot be tried twice."""
+    info = call.info
+    if info.is_repeatable or info.is_foreach or info.is_collective or info.overwrites:
+        return 0
+    if not info.in_place:  # Such as a sort with `out=`, or the kernel of a library.
+        least = _LEAST_SCRATCH if info.is_recurrent or info.op.namespace != "aten" else 0
+        return max(least, sum([t.numel() * t.itemsize for t in call.tensors]))
+    # An accumulation sorts its indices in several buffers, and may copy its target and its terms.
+    target, *others = call.tensors
+    places = [tensor.numel() for tensor in others if not tensor.is_floating_point()]
+    copied = others if others and target.is_contiguous() else call.tensors
+    return _SORTING * max(places, default=0) + 2 * sum([t.numel() * t.itemsize for t in copied])
 
 
 def _pointwise(call: OpCall) -> Footprint | None:

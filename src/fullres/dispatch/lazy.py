@@ -101,8 +101,9 @@ def build(
             writes, results = [(stored, resolve(returned))], []
         for compared in [tensors[node] for node in call.compared]:
             record = storages.find(compared)
-            if compared.requires_grad and record is not None and record.node is not None:
-                call.eager.append(record.node)
+            if record is not None and record.node is not None:
+                record.node.is_compared = True
+                call.eager += [record.node] * compared.requires_grad
         made = [*[new for _, new in writes], *[node for node, _ in results if node]]
         nodes = pending([*made, *call.eager], _Older(first))
         flags = current_flags() if any(n.tile_op and n.tile_op.flops for n in nodes) else None

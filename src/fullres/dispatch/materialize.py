@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..errors import FullresError
-from ..ir.box import Box, Grid, channels_last, volume
+from ..ir.box import Box, Grid, ceil_div, channels_last, volume
 from ..ir.node import Node
 from ..ir.tiles import crop, empty_in_layout, storage_of
 from ..memory.block_array import BlockArray
@@ -23,6 +23,7 @@ from .storage_record import State, StorageRecord
 from .storage_table import StorageTable
 
 _READ_AHEAD = 4  # blocks
+_ALIGNMENT = 64  # bytes
 
 
 class Materializer:
@@ -118,7 +119,7 @@ class Materializer:
     def host_copy(self, record: StorageRecord) -> Tensor:
         """Return the bytes of a storage that stays virtual, in host memory or in a mapped file."""
         if record.node is None and self.storages.offloading:
-            return self.storages.offloading.read(record).to("cpu", copy=True)
+            return self.storages.offloading.host_copy(record)
         self.settle([record])
         roomy = record.nbytes <= self.pool.limit // 4
         if not roomy or (self.on_host and not self.pool.make_room(record.nbytes)):
@@ -128,11 +129,33 @@ class Materializer:
             self.write_box(record, box, memory)
         return memory
 
+    def to_one_file(self, records: Sequence[StorageRecord]) -> list[UntypedStorage]:
+        """Return mapped copies of lazy storages, in one file since each takes a descriptor."""
+        starts, end = [], 0
+        for record in records:
+            starts.append(end)
+            end += ceil_div(record.nbytes, _ALIGNMENT) * _ALIGNMENT
+        if not end:
+            return []
+
+        def write(record: StorageRecord, start: int, box: Box, memory: Tensor) -> None:
+            self.write_box(record, box, memory[start : start + record.nbytes])
+
+        self.settle(records)
+        with self.storages.frozen():
+            writers = [
+                partial(write, record, start, box)
+                for record, start in zip(records, starts)
+                for box in self.boxes(record)
+            ]
+            file = storage_of(mapped_bytes(self.folder, end, writers))
+        return [file[start : start + record.nbytes] for record, start in zip(records, starts)]
+
     def materialize_all(self, records: Sequence[StorageRecord]) -> None:
-        """Materialize weights and optimiser state first, and go on after a failure."""
+        """Materialize these storages in turn, and go on after a failure, which is raised last."""
         failure = None
         with self.storages.frozen():
-            for record in sorted(records, key=lambda s: (s.activation, s.nbytes)):
+            for record in records:
                 try:
                     self.materialize([record], anywhere=True)
                 except (InternalOOM, FullresError, torch.OutOfMemoryError) as error:

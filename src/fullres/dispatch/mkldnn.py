@@ -134,7 +134,7 @@ def _on_mkldnn(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def opaque(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, MkldnnTensor):
             return tensor
-        tensor.strided.untyped_storage().data_ptr()  # which makes it resident
+        tensor.strided.data_ptr()  # which makes it resident
         with torch_private.unseen():
             return tensor.strided.to_mkldnn()
 

@@ -31,3 +31,20 @@ class Observer(Protocol):
 
     def close(self) -> None:
         """See the end of the budget, while the engine's state can still be read."""
+
+
+class Unobserved:
+    """The observer of an engine that reports nothing."""
+
+    in_backward: bool | None = False
+
+    def __init__(self, engine: object) -> None:
+        pass
+
+    def locate(self, op: str) -> SourceLocation:
+        return SourceLocation(op, "", 0)
+
+    def before_op(self, *events: object) -> None:
+        """Ignore what happens."""
+
+    deferred = ran_whole = memory_changed = close = before_op

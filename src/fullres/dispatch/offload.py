@@ -15,7 +15,6 @@ from operator import itemgetter
 from torch import Tensor
 
 from ..ir.tiles import storage_of
-from . import torch_private
 from .materialize import Materializer
 from .op_info import OpCall
 from .rematerialize import Rematerializer
@@ -31,8 +30,14 @@ class Offloader:
     def __init__(self, materializer: Materializer) -> None:
         self.materializer, self.storages = materializer, materializer.storages
         self.pool, self.costs = materializer.pool, materializer.executor.costs
-        self.swapper = Swapper(self.storages)
-        self.remat = Rematerializer(materializer)
+        earlier = self.storages.offloading  # of a budget that has left storages behind
+        if isinstance(earlier, Offloader):
+            earlier.collect()
+            self.swapper: Swapper = earlier.swapper
+            self.remat: Rematerializer = earlier.remat
+            self.remat.serve(materializer)
+        else:
+            self.swapper, self.remat = Swapper(self.storages), Rematerializer(materializer)
         self.log, self.clock = self.remat.log, self.costs.clock
         self.storages.offloading = self.pool.user_tensors = self
         self.dead: deque[StorageRecord] = deque()
@@ -81,9 +86,6 @@ class Offloader:
         if record in self.swapper.downloads:
             self.swapper.discard(record)
 
-    def escape(self, tensors: Iterable[Tensor]) -> None:
-        self.log.exported.update(map(storage_of, filter(torch_private.storage_key, tensors)))
-
     def bring_back(self, record: StorageRecord) -> None:
         if record.state is State.DROPPED:
             self.remat.recompute(record)
@@ -95,11 +97,30 @@ class Offloader:
     def start_upload(self, record: StorageRecord) -> None:
         self.swapper.start_upload(record).done_at = self.clock.upload(record.nbytes)
 
-    def read(self, record: StorageRecord) -> Tensor:
+    def make_readable(self, record: StorageRecord) -> None:
+        if record.state is State.SWAPPED and 2 * record.nbytes > self.pool.capacity:
+            self.swapper.make_lazy(record)
+        else:
+            self.bring_back(record)
+
+    def cut_into_blocks(self, record: StorageRecord) -> None:
+        if record.state is State.DROPPED and record in self.remat.recipes:
+            self.remat.recompute(record)
         if record.state is State.SWAPPED:
-            return self.swapper.read(record)
+            self.swapper.make_lazy(record)
+        elif self.storages.can_move(record):
+            self.storages.make_lazy(record, spill=True)
+
+    def needing_more_than(self, nbytes: int) -> list[StorageRecord]:
+        self.collect()
+        dropped = [r for r, recipe in self.remat.recipes.items() if recipe.at_once > nbytes]
+        return dropped + [record for record in self.swapper.handles if record.nbytes > nbytes]
+
+    def host_copy(self, record: StorageRecord) -> Tensor:
+        if record.state is State.SWAPPED:
+            return self.swapper.host_copy(record)
         self.bring_back(record)
-        return bytes_in(storage_of(record.tensor()))
+        return bytes_in(storage_of(record.tensor())).to("cpu", copy=True)
 
     def forget(self, record: StorageRecord) -> None:
         if (download := self.swapper.downloads.get(record)) is not None:
@@ -113,7 +134,7 @@ class Offloader:
         self._victims = []
 
     def close(self) -> None:
-        self.storages.offloading = None
+        self.storages.offloading, self.pool.user_tensors = None, self.storages
         self.swapper.close()
         self.remat.close()
 
@@ -294,10 +315,8 @@ class Offloader:
         capacity = self.pool.capacity
         if recipe is None or recipe.seconds >= self._swap_seconds(record.nbytes):
             return False
-        at_once = recipe.peak + sum([source.nbytes for source in recipe.sources])
         segment = self.remat.segment_bytes(record, recipe)
-        if at_once > capacity * 3 // 4 or segment > max(record.nbytes, capacity * 3 // 5):
+        if recipe.at_once > capacity * 3 // 4 or segment > max(record.nbytes, capacity * 3 // 5):
             return False
-        if sound := self.log.is_sound(recipe):
-            self.remat.drop(record, recipe)
-        return sound
+        self.remat.drop(record, recipe)
+        return True

@@ -7,7 +7,7 @@ import torch
 from ..ir.box import ceil_div, volume
 from ..ir.node import Node, SourceLocation
 from ..ir.traversal import pending
-from ..memory.oom import BudgetError, InternalOOM
+from ..memory.oom import InternalOOM
 from ..memory.pool import MemoryPool
 from ..sizes import MIB, format_size
 from . import torch_private
@@ -19,13 +19,13 @@ _STEP = 32 * MIB  # A recommended budget is a multiple of this.
 _WITH_STATE = 4  # A weight comes with a gradient and two moments of its own size.
 
 
-def budget_error(
+def describe(
     storages: StorageTable,
     oom: InternalOOM,
     caller: SourceLocation,
     arguments: Iterable[StorageRecord] = (),
-) -> BudgetError:
-    """Return the error for the op at `caller`, or for the deferred op that `oom` names."""
+) -> str:
+    """Return cause and advice for the op at `caller`, or for the deferred op that `oom` names."""
     pool, operands = storages.pool, set(arguments)
     own = {record for record in operands if record.counted}
     if isinstance(oom.origin, SourceLocation):
@@ -53,7 +53,7 @@ def budget_error(
         cause = f"{wants}. The budget is {budget}, and part of it cannot be spilled: {full}"
     else:
         cause = f"{wants}. The budget is {budget}"
-    return BudgetError(f"fullres ran out of memory on {pool.device}: {cause}. {advice}")
+    return f"{cause}. {advice}"
 
 
 def _advice(pool: MemoryPool, need: int, read: int, fixed: int) -> str:

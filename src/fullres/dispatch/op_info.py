@@ -22,7 +22,20 @@ _NOT_JUST_VIEWS = {"resize", "resize_as", "set", "lift_fresh"}
 _NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _STATISTICS_MERGERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 _STATISTICS_WRITERS = _NORMS | _STATISTICS_MERGERS | {"batch_norm_update_stats"}
+# The arguments that a library's recurrent kernel writes to, although its schema does not say so.
+_UNDECLARED_WRITES = {
+    "_cudnn_rnn": "dropout_state", "_cudnn_rnn_backward": "reserve",
+    "miopen_rnn": "dropout_state", "miopen_rnn_backward": "reserve",
+}  # fmt: skip
 _OVERWRITERS = {"copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"}
+# Composite ops, and the places of the arguments whose elements they read through a pointer.
+READ_BY_POINTER = {
+    "tensor_split.tensor_indices_or_sections": (1,),
+    "ctc_loss.Tensor": (2, 3),
+    "_pad_packed_sequence": (1,),
+    "_pack_padded_sequence_backward": (2,),
+    **{f"{layer}.data": (1,) for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+}
 CONSTANTS = {int, float, bool, type(None)}
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_values", "_indices"),
@@ -49,10 +62,11 @@ class OpInfo:
             for place, argument in enumerate(schema.arguments)
             if (argument.alias_info is not None and argument.alias_info.is_write)
             or (name in _STATISTICS_WRITERS and argument.name.startswith("running_"))
+            or argument.name == _UNDECLARED_WRITES.get(name)
         ]
         self.in_place = name.endswith("_") and self.written[:1] != [] and not self.written[0][0]
         self.name = _functional_name(name) if self.in_place else name
-        self.is_norm = name in _NORMS
+        self.is_norm, self.is_recurrent = name in _NORMS, name in _UNDECLARED_WRITES
         aliases = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
         in_place_view = torch.Tag.inplace_view in op.tags
         self.is_view = namespace == "aten" and self.name not in _NOT_JUST_VIEWS and (

@@ -7,10 +7,10 @@ from ..ir.traversal import pending
 from ..memory.block_array import BlockArray, Borrowed
 
 
-def stored_inputs(node: Node) -> set[Node]:
-    """Return the nodes with data from which a node is computed, or itself if it has data."""
-    inputs = {source for reader in pending([node]) for source in reader.inputs}
-    return {source for source in (node, *inputs) if source.data is not None}
+def stored_inputs(*nodes: Node) -> set[Node]:
+    """Return the nodes with data from which these are computed, and those that have it."""
+    inputs = {source for reader in pending(nodes) for source in reader.inputs}
+    return {source for source in (*nodes, *inputs) if source.data is not None}
 
 
 def reads_a_file(node: Node) -> bool:

@@ -27,12 +27,16 @@ class Rematerializer:
 
     def __init__(self, materializer: Materializer) -> None:
         self.storages, self.pool = materializer.storages, materializer.pool
-        self.materialize, self.clock = materializer.materialize, materializer.executor.costs.clock
-        self.log, self.timers = ReplayLog(self.storages), materializer.executor.timers
+        self.log = ReplayLog(self.storages)
         self.recipes: dict[StorageRecord, Recipe] = {}  # of the dropped storages
         self.segments: dict[StorageRecord, Segment] = {}
         self.wanted: list[StorageRecord] = []  # by a recomputation that is under way
-        self.recomputed_bytes = 0
+        self.serve(materializer)
+
+    def serve(self, materializer: Materializer) -> None:
+        """Begin a budget. What an earlier one has dropped stays so."""
+        self.materialize, self.clock = materializer.materialize, materializer.executor.costs.clock
+        self.timers, self.recomputed_bytes = materializer.executor.timers, 0
 
     def segment_bytes(self, record: StorageRecord, recipe: Recipe) -> float:
         """Return the size of the segment that dropping the storage would make."""
@@ -70,7 +74,7 @@ class Rematerializer:
             if virtual := [source for source in sources if source.is_virtual]:
                 self.materialize(virtual)
             if recipe.peak > self.pool.room and not self.pool.make_room(recipe.peak):
-                raise InternalOOM(recipe.peak + sum(source.nbytes for source in sources))
+                raise InternalOOM(recipe.at_once)
             memory = self.pool.retrying(lambda: run_recipe(recipe))
         self.storages.touch(sources)
         install(self.storages, record, memory)

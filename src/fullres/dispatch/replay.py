@@ -14,20 +14,23 @@ from contextlib import nullcontext
 from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..ir.tiles import storage_of
+from ..sizes import MIB
 from . import torch_private
 from .flags import Flags, current_flags
 from .op_info import CONSTANTS, OpCall, OpInfo, info_of, tensors_in
 from .storage_record import StorageRecord
 from .storage_table import StorageTable
+from .swap import bytes_in
 
 _LONGEST_RECIPE = 12  # ops
-_MOST_SMALL = 4096  # storages, in case no backward pass ever comes
+_GENERATION = 256  # ops. No recipe reaches into an earlier one through a dead storage.
+_LARGEST_COPY = MIB  # A larger one could never move, and would pin one of the allocator's segments.
 # Beside pointwise ops, those that give the same values at every call, up to rounding.
 _REPEATABLE = (
     "convolution", "mm", "addmm", "bmm", "baddbmm", "native_batch_norm", "cudnn_batch_norm",
@@ -37,11 +40,12 @@ _REPEATABLE = (
     "embedding", "sum", "mean", "zeros", "new_zeros", "grid_sampler_2d", "grid_sampler_3d",
 )  # fmt: skip
 _REPEATABLE_FAMILIES = "_pad", "_pool", "upsample_"
-# Their backward pass looks for the input's elements that equal the result, bit for bit. A replayed
-# convolution need not repeat its bits, because cuDNN chooses its algorithm anew on each thread.
+# The program or the backward pass looks for the input's elements that equal their result, bit for
+# bit. A replayed convolution need not repeat its bits, because cuDNN may change its algorithm.
 _COMPARING = {
     "amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "linalg_vector_norm", "norm",
     "dist", "scatter_reduce", "index_reduce", "segment_reduce", "_cdist_forward", "_pdist_forward",
+    "sort", "topk", "kthvalue", "mode", "cummax", "cummin",
 }  # fmt: skip
 _MASKED_SCALE = torch.ops.aten.native_dropout_backward.default
 _serials = count()
@@ -50,7 +54,16 @@ _serials = count()
 class Version:
     """It has a `record` or a `small` storage for as long as its storage holds these contents."""
 
-    __slots__ = "dependants", "drops", "nbytes", "record", "replay", "result", "small"
+    __slots__ = (
+        "__weakref__",
+        "dependants",
+        "drops",
+        "nbytes",
+        "record",
+        "replay",
+        "result",
+        "small",
+    )
 
     def __init__(self, record: StorageRecord | None, small: UntypedStorage | None = None) -> None:
         self.record, self.small, self.nbytes = record, small, record.nbytes if record else 0
@@ -90,6 +103,11 @@ class Recipe(NamedTuple):
     seconds: float
     peak: int  # the bytes that the replays allocate, at most, at one time
 
+    @property
+    def at_once(self) -> int:
+        """The memory that it takes, with its sources."""
+        return self.peak + sum([source.nbytes for source in self.sources])
+
 
 class ReplayLog:
     """Knows the present version of each storage that a recorded op has read or made."""
@@ -97,16 +115,13 @@ class ReplayLog:
     def __init__(self, storages: StorageTable) -> None:
         self.storages = storages
         self.versions: dict[StorageRecord, Version] = {}
-        self.exported: WeakSet[UntypedStorage] = WeakSet()  # whose address other code has
-        self._small: dict[int, Version] = {}
+        self._small: WeakValueDictionary[int, Version] = WeakValueDictionary()  # held by replays
 
     def begin(self, call: OpCall, nbytes: int, flops: int, seconds: float) -> Replay | None:
         """Note the operands of an op that is about to run, unless it cannot be run again."""
         return self._record(call, nbytes, flops, seconds) if _is_repeatable(call.info) else None
 
     def _record(self, call: OpCall, nbytes: int, flops: int, seconds: float) -> Replay | None:
-        if len(self._small) > _MOST_SMALL:
-            self.clear()
         # Other ops depend on no setting, unless the default type gives that of their result.
         plain = not flops and call.tensors and call.tensors[0].is_floating_point()
         replay = Replay(call, nbytes, seconds, None if plain else current_flags())
@@ -136,8 +151,9 @@ class ReplayLog:
                 self.finish(replay, result)
 
     def keep_bits(self, call: OpCall) -> None:
-        """Rule out dropping the operands of an op whose backward pass needs their very bits."""
-        if call.info.name in _COMPARING:
+        """Rule out dropping the operands of an op in which its result may be looked for."""
+        name = call.info.name
+        if name in _COMPARING or (name.startswith("max_pool") and _finds_peaks(call.args)):
             for record in call.records:
                 self.forbid(record)
 
@@ -165,6 +181,10 @@ class ReplayLog:
         elif version.small is not None:
             del self._small[torch_private.key_of(version.small)]
         version.record = version.small = None
+        if (replay := version.replay) is not None:  # Or a loop would chain its ops without end.
+            first = replay.serial - replay.serial % _GENERATION
+            if any(v.replay and v.replay.serial < first for v in replay.operands):
+                version.replay = None
 
     def clear(self) -> None:
         """Forget all that no dropped storage depends on, so that the log ends with the step."""
@@ -194,17 +214,6 @@ class ReplayLog:
         peak = _peak(replays, temporaries)
         return Recipe(replays, version.result, [*sources], [*temporaries.items()], seconds, peak)
 
-    def is_sound(self, recipe: Recipe) -> bool:
-        """Return whether every write to the recipe's sources will be seen."""
-        return not any(
-            self.storages.has_escaped(source.record)
-            if source.record is not None
-            else source.small is None
-            or not source.small.resizable()
-            or source.small in self.exported
-            for source in recipe.sources
-        )
-
     def _operand(self, argument: Any, replay: Replay) -> Any:
         if not isinstance(argument, Tensor):
             if type(argument) is list and argument and type(argument[0]) is not int:
@@ -217,16 +226,42 @@ class ReplayLog:
             if argument.dim():
                 raise _NotRepeatable
             return argument.clone()
-        if (record := self.storages.records.get(key)) is not None:
-            version = self.versions.get(record) or self.versions.setdefault(record, Version(record))
-        elif (version := self._small.get(key)) is None:  # type: ignore[assignment]
-            storage = storage_of(argument)  # the tensor would hold its autograd graph alive
-            if storage.nbytes() >= self.storages.smallest:
-                raise _NotRepeatable
-            version = self._small[key] = Version(None, storage)
+        version = self._version(argument, key, replay)
         replay.operands.append(version)
         shape, strides = argument.shape, argument.stride()
         return Operand(version, argument.dtype, argument.storage_offset(), shape, strides)
+
+    def _version(self, tensor: Tensor, key: int, replay: Replay) -> Version:
+        """Return the version of a tensor's storage, or of a copy if that might change unseen."""
+        storages = self.storages
+        if (record := storages.records.get(key)) is not None:
+            if (version := self.versions.get(record)) is not None:
+                return version
+            if not storages.may_change_unseen(record):
+                return self.versions.setdefault(record, Version(record))
+            if record.is_virtual or record.nbytes > min(_LARGEST_COPY, replay.nbytes // 16):
+                raise _NotRepeatable
+        elif (version := self._small.get(key)) is not None:
+            return version
+        storage = storage_of(tensor)  # the tensor would hold its autograd graph alive
+        if record is None and storage.nbytes() >= storages.smallest:
+            raise _NotRepeatable
+        # Nothing tells who made a small tensor, but no loader's buffer requires a gradient.
+        if record or not tensor.requires_grad or storage in storages.exposed:
+            try:
+                return self._small_version(storage_of(bytes_in(storage).clone()))
+            except torch.OutOfMemoryError:
+                raise _NotRepeatable from None
+        return self._small_version(storage)
+
+    def _small_version(self, storage: UntypedStorage) -> Version:
+        version = self._small[torch_private.key_of(storage)] = Version(None, storage)
+        return version
+
+
+def _finds_peaks(args: Sequence[Any]) -> bool:
+    """Return whether a max pool has strides of one, as in `heat == max_pool2d(heat, 3, 1, 1)`."""
+    return len(args) > 2 and set(args[2]) == {1}
 
 
 class _NotRepeatable(Exception):

@@ -7,6 +7,7 @@ from ..devices.base import Backend
 from .materialize import Materializer
 from .meta import Prediction
 from .op_info import OpCall
+from .storage_record import StorageRecord
 
 NOT_RUN = object()  # stands for the result of a call that the policy has declined
 
@@ -37,8 +38,16 @@ class Router(ABC):
         """The bytes of whole tensors that were dropped and computed again."""
         return 0
 
+    def resize(self, large: int) -> None:
+        """Follow a change of the pool's limit."""
+        self.large = large
+
+    def release_segments(self, limit: int) -> list[StorageRecord]:
+        """Evict the storages that keep the allocator from freeing memory, and return them."""
+        return []
+
     def close(self) -> None:  # noqa: B027
-        """Let go of all that belongs to the device."""
+        """Let go of the events that belong to this budget."""
 
     def enter_pressure(self) -> None:
         """Chain the program's streams from now on, since work may move from one to another."""

@@ -2,38 +2,39 @@
 
 import gc
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from weakref import ref
 
 import torch
-from torch import Tensor
 
 from ..devices.base import Backend
 from ..devices.registry import HOST, backend_for, is_host
-from ..errors import FullresError, UsageError
+from ..errors import UsageError
 from ..ir.tiles import storage_of
 from ..memory.file_backed import is_file_backed
 from ..memory.oom import BudgetError, InternalOOM
 from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import MIB, Size, format_size
-from . import mkldnn, standby, torch210_views, torch_private
+from . import leftovers, mkldnn, standby, torch210_views, torch_private
 from .device_selection import DeviceSelection
-from .dispatcher import Engine
+from .dispatcher import SMALLEST_LIMIT, Engine
 from .handover import Handover
-from .live_tensors import live_tensors
+from .live_tensors import LiveStorage, live_storages
 from .observer import Observer
-from .op_info import OpCall, info_of
+from .op_info import READ_BY_POINTER, OpCall, info_of
 
-SMALLEST_LIMIT = 32 * MIB  # The interpreter's own ups and downs would use up a smaller budget.
 _CONVOLUTION = torch.ops.aten.convolution.default
 
 Progress = Callable[[int, int], None]  # It is given the tasks that are done, and their total.
-Patch = Callable[["Session"], AbstractContextManager[object]]  # It holds for the session's life.
+Extension = Callable[["Session"], AbstractContextManager[object]]  # It holds while a session lives.
+
+# The program's signal handlers that have cut into the engine, and whether each only raises.
+_postponed: deque[tuple[Callable[[], object], bool]] = deque()
+_holds: list[None] = []  # While it has entries, they wait.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Settings:
 class Session:
     """Hands every op to the engine, which it makes once the budget's device is known.
 
-    Patches reach the engine through `idle_engine` and `working`.
+    Patches reach the engine through `idle_engine` and `working`. A session that is no budget only
+    serves the `leftover` of one, which is an engine whose storages could not all come back.
     """
 
     current: "Session | None" = None
@@ -58,70 +60,74 @@ class Session:
     def __init__(
         self,
         settings: Settings,
-        patches: Sequence[Patch],
+        patches: Sequence[Extension],
         observe: Callable[[Engine], Observer],
         progress: Progress | None = None,
+        leftover: Engine | None = None,
     ) -> None:
         self.settings, self.progress = settings, progress
+        self.is_budget, self.leftover = leftover is None, leftover
         self.engine: Engine | None = None
         self.host: Backend | None = None  # It counts from the entry, if it may become the device.
         self.peak = 0  # This and `error` are set at the exit.
         self.error: BaseException | None = None
+        self.ending: Literal["bring back", "hand over", "abandon"] | None = None
         self._patches, self._observe = patches, observe
-        self.mode = torch_private.Mode(self.handle)
+        self.mode = torch_private.Mode(self.handle) if self.is_budget else _AFTER_A_BUDGET
         self._lock = threading.RLock()
         self._depth = 0  # This counts how often the lock's owner has entered the engine.
-        self._holds = 0  # While this is positive, the program's signal handlers wait.
-        self._postponed: deque[tuple[Callable[[], object], bool]] = deque()
         self._exits, self._applied = ExitStack(), ExitStack()
-        self._elsewhere: list[ref[Tensor]] | None = None  # on other devices at the entry
+        self._elsewhere: list[tuple[Any, ...]] | None = None  # on other devices at the entry
         self._selection = DeviceSelection(settings.device)
-        self._materializes_at_exit = True
-        self._raised = False  # Tensors that a failure left behind need not raise again at the exit.
         self._dormant = False  # In a forked child and after the exit, ops pass straight through.
 
+    @staticmethod
+    def in_a_budget() -> bool:
+        """Return whether a budget is active in this process."""
+        return Session.current is not None and Session.current.is_budget
+
     def enter(self) -> None:
-        """Apply the patches and start to handle this thread's ops."""
-        torch_private.check_support()
-        if Session.current is not None:
-            raise UsageError(
-                "A fullres budget is already active in this process, and budgets do not nest. "
-                "Remove the inner `fullres.budget`, or run the script without `fullres run`."
-            )
+        """Apply the patches and start to handle this thread's ops. If it raises, call `exit`."""
+        if (earlier := Session.current) is not None:
+            earlier.exit(None, "hand over")
+            self.leftover = earlier.leftover
+        torch_private.remove_mode(_AFTER_A_BUDGET)
         torch_private.prepare_meta_kernels()  # before memory is counted
-        with ExitStack() as exits:
-            exits.callback(self._close)
-            applied = exits.enter_context(self._applied)
-            applied.enter_context(standby.under_a_budget())
-            for patch in self._patches:
-                applied.enter_context(patch(self))
-            with self._inside():
-                self._begin()
-            Session.current = self
-            exits.callback(self._materialize_all)
+        self._exits.callback(self._close)
+        self._exits.enter_context(self._applied).enter_context(standby.under_a_budget())
+        for patch in self._patches:
+            self._applied.enter_context(patch(self))
+        with self._inside():
+            self._begin()
+        Session.current = self
+        self._exits.callback(self._bring_back)
+        if self.is_budget:
             self.mode.__enter__()
-            exits.callback(self._leave_mode)
-            self._exits = exits.pop_all()
+        else:  # Modes that were entered before the budget can still be left.
+            torch_private.insert_outermost(self.mode)
+        self._exits.callback(self._leave_mode)
 
     def can_exit(self) -> bool:
         """Return whether this thread entered the mode, and has left every mode inside it."""
         return self._dormant or self.mode.is_innermost()
 
-    def exit(self, error: BaseException | None, materialize: bool = True) -> None:
-        """Undo `enter`, after any `error`. Without `materialize` the virtual tensors are lost."""
-        self.error, self._materializes_at_exit = error, materialize
+    def exit(
+        self, error: BaseException | None,
+        ending: Literal["bring back", "hand over", "abandon"] = "bring back",
+    ) -> None:  # fmt: skip
+        """Undo `enter`, after any `error`. Unless abandoned, virtual storages become `leftover`."""
+        self.error, self.ending = error, ending
         try:
             self._exits.close()
         except Exception as later:
-            if error is None and materialize and not self._raised:
+            if error is None:  # Otherwise the program's own exception is the one to see.
                 self.error = later
                 raise
-            warnings.warn(f"fullres: some tensors are lost. {later}", stacklevel=4)
 
     def leave_in_child(self) -> None:
         """Let a forked child run plain PyTorch, and leave the parent's spill file alone."""
         self._dormant, self._lock, Session.current = True, threading.RLock(), None
-        self._postponed.clear()
+        _postponed.clear()
         self._exits.pop_all()
         self._leave_mode()
         self._applied.close()
@@ -138,7 +144,8 @@ class Session:
             return self.mode.call_traced(args)
         info = info_of(op)
         if info.is_composite:
-            return self.mode.call_composite(op, args, kwargs)
+            with self.sizes_in_memory(op, args) as resident:
+                return self.mode.call_composite(op, resident, kwargs)
         engine = self.engine
         if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(
             args[0], engine.storages if engine else None
@@ -170,14 +177,11 @@ class Session:
                     return engine.run(call)
                 finally:
                     self._depth -= 1
-        except FullresError:
-            self._raised = True
-            raise
         except KeyboardInterrupt as interrupt:  # The engine's frames would bury the user's.
             raise interrupt.with_traceback(None) from None
         finally:
-            if self._postponed:
-                self._run_postponed()
+            if _postponed:
+                _run_postponed()
 
     @contextmanager
     def working(self, what: str) -> Iterator[Engine]:
@@ -190,11 +194,23 @@ class Session:
                 yield engine
         except InternalOOM as oom:
             raise engine.budget_error(oom, what) from None
-        except KeyboardInterrupt as interrupt:
-            raise interrupt.with_traceback(None) from None
+        except KeyboardInterrupt as interrupt:  # The same object would get its frames back.
+            raise type(interrupt)(*interrupt.args) from None
         finally:
-            if self._postponed:
-                self._run_postponed()
+            if _postponed:
+                _run_postponed()
+
+    @contextmanager
+    def sizes_in_memory(self, op: Any, args: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Yield a composite op's arguments, with those resident that it reads through a pointer."""
+        places, args = READ_BY_POINTER.get(op.name().removeprefix("aten::"), ()), list(args)
+        with ExitStack() as holds:
+            if places and not torch_private.is_faking() and self.idle_engine():
+                with self.working(info_of(op).name) as engine:
+                    for place in places:
+                        args[place] = engine.materializer.excerpt(args[place])
+                        holds.enter_context(engine.materializer.exposed([args[place]]))
+            yield args
 
     def engine_on(self, device: torch.device) -> Engine:
         """Return the engine, for a front end that places its tensors itself and wants `device`."""
@@ -205,16 +221,17 @@ class Session:
             assert self.engine is not None
             return self.engine
 
+    @staticmethod
     @contextmanager
-    def holding_signals(self) -> Iterator[None]:
+    def holding_signals() -> Iterator[None]:
         """Make signal handlers wait until the block ends, if this thread is the one they stop."""
-        holds = _on_main_thread()
-        self._holds += holds
+        holds = [None] * _on_main_thread()
+        _holds.extend(holds)
         try:
             yield
         finally:
-            self._holds -= holds
-            self._run_postponed()
+            del _holds[: len(holds)]
+            _run_postponed()
 
     @property
     def is_busy(self) -> bool:
@@ -237,19 +254,6 @@ class Session:
         with self._lock:
             return None if self._dormant or self._depth else self.engine
 
-    def run_when_idle(self, action: Callable[[], object], only_raises: bool = False) -> None:
-        """Run user code that has cut into the main thread, as soon as it may use tensors.
-
-        An action that `only_raises` need not wait for the op's end, but only for its current tile.
-        """
-        if self._holds or self.is_inside():
-            self._postponed.append((action, only_raises))
-        elif self._dormant:
-            action()
-        else:
-            with torch_private.above_the_mode(self.mode):
-                action()
-
     @contextmanager
     def _inside(self) -> Iterator[None]:
         with self._lock:
@@ -260,15 +264,11 @@ class Session:
             finally:
                 self._depth -= 1
 
-    def _run_postponed(self) -> None:
-        while self._postponed and _on_main_thread() and not (self._holds or self.is_inside()):
-            self.run_when_idle(*self._postponed.popleft())
-
     def _between_tasks(self, done: int, total: int) -> None:
-        if self._postponed and _on_main_thread() and not self._holds:
-            for action, only_raises in list(self._postponed):
+        if _postponed and _on_main_thread() and (not _holds or self.ending == "bring back"):
+            for action, only_raises in list(_postponed):
                 if only_raises:
-                    self._postponed.remove((action, True))
+                    _postponed.remove((action, True))
                     action()
         if self.progress is not None:
             self.progress(done, total)
@@ -280,74 +280,154 @@ class Session:
 
     def _begin(self) -> None:
         """Start to count the host's memory now, although the device may not be known yet."""
-        named = self.settings.device
-        if self.settings.limit.nbytes is not None:
-            _check_limit(self.settings.limit.nbytes)
-        if named is None or is_host(named):
-            everywhere = live_tensors(None)
-            alive = [tensor for tensor in everywhere if tensor.device == HOST]
+        named, limit = self.settings.device, self.settings.limit.nbytes
+        if limit is not None:
+            _check_limit(limit)
+        if named is not None and not is_host(named) and backend_for(named).is_initialized():
+            named = self._selection.device = torch.empty(0, device=named).device
+        if self.leftover is not None:
+            device = self.leftover.device
+            self._bind(device, serves=named in (None, device))
+            if named is None:
+                self._selection.device = device
+            elif self._selection.device not in (None, device):
+                self._bind(named)
+        elif named is None or is_host(named):
+            everywhere = live_storages(None)
+            alive = [found for found in everywhere if found.tensor.device == HOST]
             # Searching the heap takes as long as a small step, so the first op must not repeat it.
-            self._elsewhere = [ref(tensor) for tensor in everywhere if tensor.device != HOST]
-            self.host = self._open(HOST, alive)
+            self._elsewhere = [(ref(t), *rest) for t, *rest in everywhere if t.device != HOST]
+            self.host = self._open(HOST, _bytes_of(alive))
             if named is not None:
                 self._bind(named, alive)
-        elif backend_for(named).is_initialized():
-            self._selection.device = torch.empty(0, device=named).device
-            self._bind(self._selection.device)
+        elif self._selection.device is not None:
+            self._bind(named)
 
-    def _open(self, device: torch.device, alive: list[Tensor]) -> Backend:
-        settings, storages = (
-            self.settings,
-            map(storage_of, filter(torch_private.storage_key, alive)),
-        )
-        held = sum(storage.nbytes() for storage in storages if not is_file_backed(storage))
+    def _open(self, device: torch.device, held: int) -> Backend:
+        settings = self.settings
         return backend_for(device).open(device, settings.folder, settings.host_limit, held)
 
-    def _bind(self, device: torch.device, alive: list[Tensor] | None = None) -> None:
-        """Make the engine for `device`, in place of any earlier one."""
+    def _bind(
+        self, device: torch.device, alive: list[LiveStorage] | None = None, serves: bool = True
+    ) -> None:
+        """Make the engine for `device`, in place of any other. It is bounded if it `serves`."""
         if self.engine is not None:
-            self._materialize_all(ending=False)
-            self.engine.close()
-        found, self._elsewhere = self._elsewhere, None
-        if alive is None and found is not None and not is_host(device):
-            alive = [t for t in (tensor() for tensor in found) if t is not None]
-            torch_private.own(alive)
-        alive = live_tensors(device) if alive is None else alive
-        backend = self.host if self.host and is_host(device) else self._open(device, alive)
-        limit = backend.resolve_limit(self.settings.limit)
+            self._vacate(self.engine)
+        earlier, tile = self.leftover, self.settings.tile if serves else None
+        if earlier is not None:  # It knows every storage, and its own blocks lie on the heap too.
+            alive, backend = [], self._open(device, earlier.pool.held - earlier.pool.other)
+            self.host = backend if backend.is_host else None
+        else:
+            alive = self._alive_on(device) if alive is None else alive
+            is_open = self.host is not None and is_host(device)
+            backend = self.host if self.host and is_open else self._open(device, _bytes_of(alive))
+        limit = backend.resolve_limit(self.settings.limit if serves else Size())
+        limit = limit if self.is_budget else max(limit, SMALLEST_LIMIT)
         _check_limit(limit)
+        if earlier is not None and self.is_budget:
+            leftovers.fit_into(earlier, limit, tile or backend.tile_size(limit), tile is not None)
         self.engine = Engine(
-            backend, limit, self.settings.tile, alive, self._between_tasks, self._backward_ended,
-            self._observe,
+            backend, limit, tile, alive, self._between_tasks, self._backward_ended, self._observe,
+            earlier,
         )  # fmt: skip
+        self.leftover = None
         self._applied.enter_context(standby.caching_for(self.engine))
+        if self.is_budget:
+            self.engine.router.release_segments(limit)
         backend.probe.start(limit)
 
-    def _materialize_all(self, ending: bool = True) -> None:
-        """Give every live tensor that no file can give real memory, the weights first."""
-        if self._dormant or not self._materializes_at_exit:
-            return
-        if self.engine is not None and self.engine.storages.virtual_bytes:
-            gc.collect()  # Garbage is not worth computing.
-        with self._inside():
-            Handover(self.engine, retype=ending).carry_out()
-        if self.engine is None:
-            return
-        with self.working("the end of the budget") as engine:
-            if not engine.materializer.can_map:  # Otherwise what does not fit goes to a file.
-                engine.lift_limit()
+    def _alive_on(self, device: torch.device) -> list[LiveStorage]:
+        found, self._elsewhere = self._elsewhere, None
+        if found is None or is_host(device):
+            return live_storages(device)
+        alive = [LiveStorage(tensor(), *rest) for tensor, *rest in found]
+        alive = [each for each in alive if each.tensor is not None]
+        torch_private.own([each.tensor for each in alive])
+        return alive
+
+    def _vacate(self, engine: Engine) -> None:
+        """Give every storage real memory, since the budget moves to another device."""
+        Handover(engine, retype=False).carry_out()
+        engine.lift_limit()
+        try:
             engine.materializer.materialize_all(engine.storages.virtual_records())
+        except (InternalOOM, torch.OutOfMemoryError):
+            raise UsageError(
+                f"An earlier budget has left tensors on {engine.device} that do not fit there, and "
+                "fullres serves one device at a time. Delete them, or move them to the CPU."
+            ) from None
+        engine.end()
+        engine.close()
+        self.engine = None
+
+    def _bring_back(self) -> None:
+        if not self._dormant and self.ending == "bring back":
+            with self._inside():
+                if self.engine is not None and self.engine.storages.virtual_bytes:
+                    gc.collect()  # Garbage is not worth computing.
+                Handover(self.engine, retype=True).carry_out()
+            if self.engine is not None:
+                with self.working("the end of the budget") as engine:
+                    leftovers.bring_back(engine, failed=self.error is not None)
 
     def _leave_mode(self) -> None:
-        if self.mode.is_innermost():  # Otherwise it stays on the stack and passes every op on.
+        if not self.is_budget:
+            torch_private.remove_mode(self.mode)
+        elif self.mode.is_innermost():  # Otherwise it stays on the stack and passes every op on.
             self.mode.__exit__(None, None, None)
 
     def _close(self) -> None:
-        self._dormant, Session.current = True, None
-        if self.engine is not None:
-            self.peak = self.engine.final_peak or self.engine.backend.probe.peak()
-            self.engine.close()
-        self._run_postponed()
+        with self._inside():
+            self._dormant, Session.current = True, None
+            if (engine := self.engine) is None:
+                return
+            self.peak = engine.final_peak or engine.backend.probe.peak()
+            try:
+                engine.end()
+            finally:
+                engine.collect()
+                if engine.storages.virtual_bytes and self.ending != "abandon":
+                    self.leftover = engine
+                else:
+                    engine.close()
+
+
+def run_when_idle(action: Callable[[], object], only_raises: bool, wait: bool = False) -> None:
+    """Run user code that has cut into the main thread, as soon as it may use tensors.
+
+    An action that `only_raises` need not wait for the op's end, but only for its current tile.
+    """
+    session = Session.current
+    if wait or _holds or (session and session.is_inside()):
+        _postponed.append((action, only_raises))
+    elif session is None:
+        action()
+    else:
+        with torch_private.above_the_mode(session.mode):
+            action()
+
+
+def _run_postponed() -> None:
+    while _postponed and _on_main_thread() and not _holds:
+        if Session.current and Session.current.is_inside():
+            return
+        run_when_idle(*_postponed.popleft())
+
+
+def _to_current(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Hand an op to whichever session is active, since only its own thread can remove a mode."""
+    session = Session.current
+    if session is None or session.is_inside():
+        return op(*args, **kwargs)
+    return session.handle(op, types, args, kwargs)
+
+
+_AFTER_A_BUDGET = torch_private.Mode(_to_current)
+
+
+def _bytes_of(alive: list[LiveStorage]) -> int:
+    storages = [storage_of(each.tensor) for each in alive]
+    return sum(storage.nbytes() for storage in storages if not is_file_backed(storage))
 
 
 def _on_main_thread() -> bool:

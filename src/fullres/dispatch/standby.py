@@ -18,7 +18,7 @@ from torch import Tensor
 from ..devices.cpu import CpuBackend
 from ..devices.registry import HOST
 from ..ir.box import Box, is_dense, whole
-from ..ir.node import Node, SourceLocation, Streamed
+from ..ir.node import Node, Streamed
 from ..memory.chunk_cache import CACHE
 from ..memory.host_memory import host_memory
 from ..ops.primitives.map import cast
@@ -28,6 +28,7 @@ from ..sizes import GIB, MIB
 from . import torch210_views, torch_private
 from .dispatcher import Engine
 from .meta import predict
+from .observer import Unobserved
 from .op_info import OpCall, map_tensors
 from .portable import portable, reads_a_file
 from .routing import NOT_RUN
@@ -71,7 +72,7 @@ def engine_for(device: torch.device) -> Engine:
     if device not in engines:
         backend = _Unbounded(device, CACHE.folder, _NoProbe())
         engine = engines[device] = Engine(
-            backend, _NO_LIMIT, TILE, [], lambda done, total: None, lambda number: None, _Unwatched
+            backend, _NO_LIMIT, TILE, [], lambda done, total: None, lambda number: None, Unobserved
         )
         engine.storages.smallest = engine.executor.costs.largest_tile = TILE
     return engines[device]
@@ -245,6 +246,9 @@ class _NoProbe:
 
     capacity = spare = peak = used
 
+    def attainable(self) -> int:
+        return _NO_LIMIT
+
     def trim(self) -> None:
         """Leave the allocator alone."""
 
@@ -253,22 +257,7 @@ class _NoProbe:
     def start(self, limit: int) -> None:
         """Leave the allocator alone."""
 
-
-class _Unwatched:
-    """The observer of an engine that reports nothing."""
-
-    in_backward: bool | None = False
-
-    def __init__(self, engine: Engine) -> None:
-        pass
-
-    def locate(self, op: str) -> SourceLocation:
-        return SourceLocation(op, "", 0)
-
-    def before_op(self, *events: Any) -> None:
-        """Ignore what happens."""
-
-    deferred = ran_whole = memory_changed = close = before_op
+    cap = start
 
 
 def _after_fork() -> None:

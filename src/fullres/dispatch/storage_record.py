@@ -29,7 +29,7 @@ _TRANSITIONS = {
     State.ESCAPED: (),
     State.MAPPED: (),
     State.LAZY: (State.LAZY, State.RESIDENT, State.MAPPED),
-    State.SWAPPED: (State.RESIDENT,),
+    State.SWAPPED: (State.RESIDENT, State.LAZY),
     State.DROPPED: (State.RESIDENT,),
 }
 
@@ -38,8 +38,9 @@ class StorageRecord:
     """The record refers to its storage weakly, so the storage lives as long as in plain PyTorch."""
 
     __slots__ = (
-        "activation", "born_in", "borrows", "busy", "counted", "dtype", "held", "is_virtual", "key",
-        "nbytes", "node", "position", "state", "storage", "used", "view",
+        "activation", "born_in", "borrows", "busy", "counted", "dtype", "held", "is_exposed",
+        "is_virtual", "key", "nbytes", "node", "position", "state", "stays", "storage", "used",
+        "view",
     )  # fmt: skip
 
     def __init__(self, key: int, storage: "ref[UntypedStorage]", activation: bool) -> None:
@@ -55,6 +56,9 @@ class StorageRecord:
         self.held: UntypedStorage | None = None  # while a dropped storage depends on it
         self.born_in = torch_private.backward_pass()
         self.counted = False  # whether its memory is charged to the budget
+        # It was made out of the budget's sight, so a thread or a pointer may write to it unseen.
+        self.is_exposed = False
+        self.stays = False  # at its address, in case a pointer from before the budget is on it
 
     def move_to(self, state: State, node: Node | None = None) -> None:
         """Change the state. A lazy storage takes the node that holds its values from now on."""

@@ -32,17 +32,29 @@ class Offloading(Protocol):
     def bring_back(self, record: StorageRecord) -> None:
         """Make a swapped or dropped storage resident."""
 
-    def read(self, record: StorageRecord) -> Tensor:
-        """Return the bytes of a swapped or dropped storage, on the device."""
+    def make_readable(self, record: StorageRecord) -> None:
+        """Make a swapped or dropped storage resident, or lazy if it is too large for that."""
+
+    def host_copy(self, record: StorageRecord) -> Tensor:
+        """Return the bytes of a swapped or dropped storage, in host memory."""
+
+    def needing_more_than(self, nbytes: int) -> list[StorageRecord]:
+        """Return the swapped and dropped storages that cannot come back within that much memory."""
+
+    def cut_into_blocks(self, record: StorageRecord) -> None:
+        """Make a swapped or dropped storage lazy."""
+
+    def collect(self) -> None:
+        """Let go of what was kept for storages that have died."""
+
+    def close(self) -> None:
+        """Let go of every transfer and recipe, and leave the table."""
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
         """Stop relying on the present values of these tensors."""
 
     def discard_copy(self, record: StorageRecord) -> None:
         """Give up the download of a resident storage, whose memory is about to be reused."""
-
-    def escape(self, tensors: Iterable[Tensor]) -> None:
-        """Never rely on the values of these tensors again, however small they are."""
 
     def forget(self, record: StorageRecord) -> None:
         """Note that a storage has died. This may be called at any time, on any thread."""
@@ -53,8 +65,9 @@ class StorageTable:
 
     pool: MemoryPool
 
-    def __init__(self, device: torch.device, smallest: int, tile: int) -> None:
-        self.device, self.smallest, self.tile = device, smallest, tile
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.smallest = self.tile = TRACKED  # The engine sets these.
         self.records: dict[int, StorageRecord] = {}
         self.offloading: Offloading | None = None
         self.nbytes = self.state_bytes = 0  # resident, on the device
@@ -65,6 +78,8 @@ class StorageTable:
         # weights, gradients and what the optimiser keeps.
         self.state: OrderedDict[int, StorageRecord] = OrderedDict()
         self.activations: OrderedDict[int, StorageRecord] = OrderedDict()
+        # Storages of any size that code which the mode does not see may write to.
+        self.exposed: WeakSet[UntypedStorage] = WeakSet()
         self._adopted: WeakSet[UntypedStorage] = WeakSet()
         self._loaded: set[int] | None = None  # the keys of those that a `torch.load` still holds
 
@@ -144,18 +159,20 @@ class StorageTable:
         if torch_private.is_transformed(tensor):
             raise Unsupported
         record = self.find(tensor)
+        if record is not None and record.is_virtual and record.node is None and self.offloading:
+            self.offloading.make_readable(record)
         if record is not None and record.node is not None:
             if tensor.dtype != record.dtype:
                 base, strides = read_as_type(record.node, record.view.strides, tensor.dtype)
                 return read_view(base, strides, View.of(tensor))
             return read_view(record.node, record.view.strides, View.of(tensor))
-        if record is not None and record.is_virtual and self.offloading:
-            self.offloading.bring_back(record)
         extents = [n if stride else 1 for n, stride in zip(tensor.shape, tensor.stride())]
         distinct = tensor.as_strided(extents, tensor.stride())
         if distinct.nbytes < self.smallest:
             return expand(_borrow(copy_of(distinct)), tensor.shape)
+        is_unknown = record is None
         record, key = self.track(tensor), (View.of(distinct), tensor.dtype)
+        record.is_exposed |= is_unknown
         if record.borrows is None:
             record.borrows = WeakValueDictionary()
         if not record.counted and (mapped := self._in_place(distinct)):
@@ -203,7 +220,7 @@ class StorageTable:
     def has_escaped(self, record: StorageRecord) -> bool:
         """Return whether code that the mode does not see may hold the storage's address."""
         storage = record.storage()
-        if storage is None or record.state in (State.ESCAPED, State.MAPPED):
+        if storage is None or record.stays or record.state in (State.ESCAPED, State.MAPPED):
             return True
         if record.is_virtual:
             return False
@@ -211,6 +228,17 @@ class StorageTable:
         if not storage.resizable() and storage not in self._adopted:
             return True
         return storage.device.type == "cpu" and storage.is_shared()
+
+    def may_change_unseen(self, record: StorageRecord) -> bool:
+        """Return whether work that runs later needs a copy of the storage's present values."""
+        return record.is_exposed or self.has_escaped(record)
+
+    def escape(self, tensors: Iterable[Tensor]) -> None:
+        """Note that other code has the addresses of these resident tensors, for good."""
+        for tensor in filter(torch_private.storage_key, tensors):
+            self.exposed.add(storage_of(tensor))
+            if (record := self.find(tensor)) is not None:
+                record.escape()
 
     def can_move(self, record: StorageRecord, despite_locks: int = 0) -> bool:
         """Return whether a resident storage may lose its memory now."""
@@ -304,6 +332,7 @@ class StorageTable:
         key = torch_private.key_of(storage)
         reference = torch_private.storage_ref(storage, lambda _: self._forget(key))
         record = self.records[key] = StorageRecord(key, reference, activation)
+        record.is_exposed = storage in self.exposed
         if self._loaded is not None:
             self._loaded.add(key)
         return record

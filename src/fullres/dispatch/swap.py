@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..ir.node import Node
 from ..ir.tiles import storage_of
+from ..memory.block_array import BlockArray, Borrowed
 from ..memory.oom import InternalOOM
 from ..memory.tiers.base import Transfer
 from . import torch_private
@@ -76,7 +78,7 @@ class Swapper:
         upload.transfer.wait()
         return upload.buffer
 
-    def read(self, record: StorageRecord) -> Tensor:
+    def _read(self, record: StorageRecord) -> Tensor:
         """Return the bytes of a swapped storage, in a buffer on the device."""
         if record not in self.uploads:
             if not self.pool.make_room(record.nbytes):
@@ -84,10 +86,24 @@ class Swapper:
             self.pool.retrying(lambda: self.start_upload(record))
         return self.finish_upload(record)
 
+    def host_copy(self, record: StorageRecord) -> Tensor:
+        """Return the bytes of a swapped storage, in host memory."""
+        memory = torch.empty(record.nbytes, dtype=torch.uint8, device="cpu")
+        self.pool.below.read_to_host(self.handles[record], memory)
+        return memory
+
+    def make_lazy(self, record: StorageRecord) -> None:
+        """Cut a swapped storage into spilled blocks, so that it need never come back whole."""
+        view, node = record.view, Node(record.view.shape, record.dtype)
+        values = self.host_copy(record).view(record.dtype).as_strided(view.shape, view.strides)
+        node.data = BlockArray.copy(self.pool, Borrowed(values), self.storages.tile, spill=True)
+        record.move_to(State.LAZY, node)
+        self.discard(record)
+
     def swap_in(self, record: StorageRecord, keep_copy: bool) -> None:
         """Make a storage resident. With `keep_copy`, it can leave again without a download."""
-        install(self.storages, record, storage_of(self.read(record)))
-        if keep_copy:
+        install(self.storages, record, storage_of(self._read(record)))
+        if keep_copy and not record.is_exposed:
             self.downloads[record] = Download(self.handles.pop(record), None, 0.0)
             self.downloaded_bytes += record.nbytes
             self.pool.away -= record.nbytes

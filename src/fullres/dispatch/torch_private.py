@@ -2,31 +2,38 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode,
-    _get_current_dispatch_mode_stack,
-)
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..errors import FullresError
 from ..ir.tiles import storage_of
 from ..ops.registry import Layout
 
 _C: Any = torch._C
-_NEEDED = [
-    "_storage_address", "_current_graph_task_id", "_DisableTorchDispatch", "_DisableAutocast",
-    "_AutoDispatchBelowADInplaceOrView", "_dispatch_has_kernel_for_dispatch_key",
-    "_construct_storage_from_data_pointer", "_set_storage_data_ptr_access_error_msg",
+# What the engine itself needs. Each patch in `compat` declares its own.
+ENGINE_NEEDS = [
+    *[f"torch._C.{name}" for name in (
+        "_storage_address", "_current_graph_task_id", "_DisableTorchDispatch", "_DisableAutocast",
+        "_AutoDispatchBelowADInplaceOrView", "_dispatch_has_kernel_for_dispatch_key",
+        "_construct_storage_from_data_pointer", "_set_storage_data_ptr_access_error_msg",
+        "_has_storage", "_TorchDispatchModeKey.FAKE", "_get_dispatch_mode", "_is_tracing",
+        "_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_DisableFuncTorch",
+        "_SetExcludeDispatchKeyGuard", "_RestorePythonTLSSnapshot", "_storage_Use_Count",
+        "_dynamo.eval_frame.set_code_exec_strategy", "_functorch.is_functorch_wrapped_tensor",
+        "_current_autograd_node", "_autograd._get_sequence_nr", "_dispatch_has_kernel",
+    )],
+    *[f"torch.utils._python_dispatch.{name}" for name in (
+        "TorchDispatchMode", "_get_current_dispatch_mode", "_get_current_dispatch_mode_stack",
+    )],
+    "torch.Tensor._use_count", "torch.autograd.Variable._execution_engine.queue_callback",
 ]  # fmt: skip
 # With it a virtual storage keeps its size, and can take over any memory.
 CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_") and hasattr(
@@ -50,40 +57,69 @@ EXPORTS = ("numpy", "data_ptr", "const_data_ptr", "__dlpack__", "__array__", "to
 PEEKS = ("tolist", "untyped_storage", "apply_", "map_", "map2_")
 STORAGE_GETTERS = ("untyped_storage",)
 # In `torch.serialization`: what does the work once the file is open, and how it reads a storage.
-SAVE, LOAD, STORAGE_READERS = "_save", "_load", ("cpu", "_write_file")
-PRINTER = torch._tensor_str, "_tensor_str"  # words a tensor's elements, with every mode turned off
+SAVE, LOAD = "torch.serialization._save", "torch.serialization._load"
+STORAGE_READERS = "cpu", "_write_file"
+PRINTER = "torch._tensor_str._tensor_str"  # words a tensor's elements, with every mode turned off
 INNER_CONVOLUTION = torch.ops.aten._convolution.default  # with four more arguments, for cuDNN
 # The methods of a storage that reach its memory.
 STORAGE_ACCESS = (
-    "data_ptr", "__getitem__", "__setitem__", "copy_", "fill_", "resize_", "_byteswap",
+    "__getitem__", "__setitem__", "copy_", "fill_", "resize_", "_byteswap",
     "_write_file", "_set_from_file", "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_",
 )  # fmt: skip
 # These write TorchScript modules and ONNX graphs, and read the tensors in them from C++.
 SCRIPT_WRITERS = [
-    *[(_C.ScriptModule, name) for name in ("save", "save_to_buffer")],
-    *[(_C.ScriptModule, name) for name in ("_save_for_mobile", "_save_to_buffer_for_mobile")],
-    *[(_C.ScriptFunction, name) for name in ("save", "save_to_buffer")],
-    (_C.Graph, "_export_onnx"),
-]
-LAYER_FUNCTIONS = torch._VF  # where `nn.LSTM` and its kin look up their ops
-COLLATORS = default_collate_fn_map  # by the type of a sample
+    f"torch._C.{name}" for name in (
+        "ScriptModule.save", "ScriptModule.save_to_buffer", "ScriptModule._save_for_mobile",
+        "ScriptModule._save_to_buffer_for_mobile", "ScriptFunction.save",
+        "ScriptFunction.save_to_buffer", "Graph._export_onnx",
+    )
+]  # fmt: skip
+LAYER_FUNCTIONS = "torch._VF"  # where `nn.LSTM` and its kin look up their ops
+COLLATORS = "torch.utils.data._utils.collate.default_collate_fn_map"  # by the type of a sample
 COMPILER = "torch._dynamo"
+# This is called, with the compiler, whenever compiled code is.
+START_OF_COMPILED_CODE = "torch._dynamo.eval_frame._callback_from_stance"
+# DDP's reducer allocates its buckets in these methods, and shows them in the next.
+BUCKET_ALLOCATORS = [f"torch.distributed.Reducer.{n}" for n in ("__init__", "_rebuild_buckets")]
+BUCKET_READER = "torch.distributed.Reducer._get_zeros_like_grad_buckets"
+END_OF_INFERENCE_MODE = "torch._C._InferenceMode.__exit__"
+EMPTY_CACHE = "torch._C._cuda_emptyCache"  # A build without CUDA has none.
+COMPOSITE_NEEDS = "torch.library._scoped_library", "torch.ops.aten.cumprod_backward.default._op_dk"
+BUILTIN_TABLE = "torch.jit._builtins._get_builtin_table"
+PRINT_OPTIONS = "torch._tensor_str.PRINT_OPTS", "torch._tensor_str.printoptions"
 
 
-def check_support() -> None:
-    missing = [name for name in _NEEDED if not hasattr(_C, name)]
-    if not CAN_SWAP and not hasattr(_C._dynamo.guards, "_reinterpret_tensor"):
-        missing.append("_reinterpret_tensor")
-    if not hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy"):
-        missing.append("set_code_exec_strategy")
-    if missing:
+def missing_names(names: Iterable[str]) -> list[str]:
+    """Return those of these dotted names that the installed libraries lack."""
+    missing = []
+    for name in names:
+        try:
+            resolve_name(name)
+        except (AttributeError, ImportError):
+            missing.append(name)
+    return missing
+
+
+def require_names(names: Iterable[str]) -> None:
+    """Raise `FullresError` unless PyTorch has all these."""
+    if missing := missing_names(names):
         raise FullresError(
             f"fullres cannot run on PyTorch {torch.__version__}, which lacks {missing[0]}. "
             "It needs PyTorch 2.7 or later. If yours is newer, upgrade fullres."
         )
 
 
-class Mode(TorchDispatchMode):
+def check_support() -> None:
+    require_names(ENGINE_NEEDS + ["torch._C._dynamo.guards._reinterpret_tensor"] * (not CAN_SWAP))
+
+
+check_support()  # The lines below would fail with less to say.
+_modes: Any = torch.utils._python_dispatch
+_get_current_dispatch_mode = _modes._get_current_dispatch_mode
+_get_current_dispatch_mode_stack = _modes._get_current_dispatch_mode_stack
+
+
+class Mode(torch.utils._python_dispatch.TorchDispatchMode):
     """Hands every op to `handler(op, types, args, kwargs)`."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
@@ -158,6 +194,34 @@ def without_mode(mode: Mode | None) -> Iterator[None]:
         _C._push_on_torch_dispatch_stack(mode)
 
 
+def insert_outermost(mode: Mode) -> None:
+    """Put a mode below all others of this thread, so that each of those can still be left."""
+    _restack([mode, *[other for other in _get_current_dispatch_mode_stack() if other is not mode]])
+
+
+def remove_mode(mode: Mode) -> None:
+    """Take a mode off this thread's stack, wherever it is, if that is safe now.
+
+    The end of inference mode puts back the dispatch keys of its start, and those of a mode that has
+    gone would fail every op.
+    """
+    stack = _get_current_dispatch_mode_stack()
+    if mode in stack and not torch.is_inference_mode_enabled() and backward_pass() < 0:
+        _restack([other for other in stack if other is not mode])
+
+
+def renew_dispatch_keys() -> None:
+    """Make ops reach this thread's modes again, after a guard has put back older keys."""
+    _restack(_get_current_dispatch_mode_stack())
+
+
+def _restack(modes: list[Any]) -> None:
+    for _ in _get_current_dispatch_mode_stack():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
 def unseen() -> AbstractContextManager[None]:
     """Let ops pass no mode meanwhile, while autograd and autocast work as usual."""
     return _C._DisableTorchDispatch()
@@ -201,12 +265,6 @@ def _hide_from_compiler(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def start_of_compiled_code() -> tuple[Any, str] | None:
-    """Return a function that is called, with the compiler, whenever compiled code is."""
-    module, name = sys.modules.get("torch._dynamo.eval_frame"), "_callback_from_stance"
-    return (module, name) if hasattr(module, name) else None
-
-
 def print_limits() -> tuple[float, int]:
     """Return the size above which a tensor is summarised, and the elements shown at each end."""
     return torch._tensor_str.PRINT_OPTS.threshold, torch._tensor_str.PRINT_OPTS.edgeitems
@@ -238,11 +296,6 @@ def above_the_mode(mode: Mode) -> Iterator[None]:
         if not is_under_a_mode():
             restored.enter_context(mode.pushed())
         yield
-
-
-def bucket_allocators() -> list[tuple[Any, str]]:
-    """Return the methods in which DDP's reducer allocates its buckets."""
-    return [(_C._distributed_c10d.Reducer, name) for name in ("__init__", "_rebuild_buckets")]
 
 
 def zeros_like_buckets(reducer: Any) -> None:
@@ -344,7 +397,7 @@ def storage_size(tensor: Tensor) -> int:
     return storage_of(tensor).nbytes() if _has_storage(tensor) else 0
 
 
-_storage_address: Any = getattr(_C, "_storage_address", None)
+_storage_address: Any = _C._storage_address
 _has_storage = _C._has_storage
 
 
@@ -395,7 +448,7 @@ def name_of_op(item: Any) -> tuple[str, str, str] | None:
 
 
 # Returns the number of the backward pass that this thread is in, or -1.
-backward_pass: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)
+backward_pass: Callable[[], int] = _C._current_graph_task_id
 
 
 def newest_autograd_node() -> int:

@@ -15,7 +15,7 @@ from ..planner.autotune import Autotuner
 from ..planner.step_history import MOST_PER_OP, StepHistory
 from ..planner.step_plan import plan_step
 from .compact import Compactor
-from .fallback import run_eagerly
+from .fallback import reserve_for, run_eagerly
 from .footprint import Footprint, footprint
 from .materialize import Materializer
 from .meta import Prediction
@@ -23,7 +23,8 @@ from .offload import Offloader
 from .op_info import OpCall
 from .prefetch import Prefetcher
 from .routing import NOT_RUN, Router
-from .storage_table import TRACKED, StorageTable
+from .storage_record import StorageRecord
+from .storage_table import StorageTable
 
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
 _LONGEST_PINNING = 5.0  # seconds, after one step
@@ -52,15 +53,14 @@ class WholeFirst(Router):
             self.offloader.before_call(call)
             return NOT_RUN if call.virtual else run_eagerly(self.storages, call)
         if not self._ops % _OPS_PER_READING:
-            self.pool.measure()
-            self._capacity = self.pool.capacity
-            self.offloader.largest_whole = self.history.largest_whole(self._capacity)
+            self._read_capacity()
         self._ops += 1
         cost, in_backward = footprint(call), backward_pass >= 0
         try:
             if not call.records and cost.nbytes < self.storages.smallest:
                 if call.info.written or call.info.is_collective:
                     self.offloader.before_call(call)
+                self._reserve(call, cost.nbytes)
                 return self._launch(call)
             if (returned := self._run(call, cost, in_backward)) is not NOT_RUN:
                 return returned
@@ -104,9 +104,23 @@ class WholeFirst(Router):
     def replayed_bytes(self) -> int:
         return self.offloader.remat.recomputed_bytes
 
+    def resize(self, large: int) -> None:
+        super().resize(large)
+        self._read_capacity()
+
+    def release_segments(self, limit: int) -> list[StorageRecord]:
+        if self.compactor is None or not self.compactor.heap.is_stranded(limit):
+            return []
+        self.enter_pressure()
+        return self.compactor.release_segments()
+
     def close(self) -> None:
         self.autotuner.close()
-        self.offloader.close()
+
+    def _read_capacity(self) -> None:
+        self.pool.measure()
+        self._capacity = self.pool.capacity
+        self.offloader.largest_whole = self.history.largest_whole(self._capacity)
 
     def _run(self, call: OpCall, cost: Footprint, in_backward: bool) -> Any:
         storages, offloader, (nbytes, flops) = self.storages, self.offloader, cost
@@ -151,8 +165,7 @@ class WholeFirst(Router):
                 offloader.before_call(call)
         elif recording:
             self.log.keep_bits(call)
-        if nbytes and call.info.written:  # a refusal must come before the op changes anything
-            self.pool.retrying(lambda: self._try_allocating(nbytes), call.records)
+        self._reserve(call, nbytes)
         returned = self._launch(call)
         self.clock.run_kernel(seconds)
         if replay is not None:
@@ -199,10 +212,11 @@ class WholeFirst(Router):
             if short and nbytes >= self.storages.smallest:
                 raise InternalOOM(nbytes)
 
-    def _try_allocating(self, nbytes: int) -> None:
-        """Allocate a result and some statistics, which come from another pool, and free them."""
-        held = [torch.UntypedStorage(n, device=self.device) for n in (nbytes, TRACKED)]
-        del held
+    def _reserve(self, call: OpCall, nbytes: int) -> None:
+        """Provoke a refusal before the op changes anything, since it cannot run twice after."""
+        info = call.info
+        if info.written and (nbytes >= self.storages.smallest or not info.is_repeatable):
+            reserve_for(self.pool, call, nbytes)
 
     def _launch(self, call: OpCall) -> Any:
         if not call.info.is_repeatable:

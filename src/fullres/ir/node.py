@@ -137,6 +137,7 @@ class Node:
         "flags",
         "holders",
         "inputs",
+        "is_compared",
         "nbytes",
         "origin",
         "readers",
@@ -159,6 +160,7 @@ class Node:
         self.serial = next_serial()  # larger than those of its inputs
         self.readers: WeakSet[Node] = WeakSet()
         self.holders = 0  # storages, and callers, that may still ask for it
+        self.is_compared = False  # whether every reader must see the very same bits
         self.origin: object = None  # for messages: the call that made it
         # Puts PyTorch's settings, such as TF32, back to what they were at that call.
         self.flags: Callable[[], AbstractContextManager[None]] | None = None

@@ -41,7 +41,7 @@ def is_compact(tile: Tensor) -> bool:
 
 
 def memory_key(tile: Tensor) -> int:
-    return storage_of(tile).data_ptr()
+    return storage_address(storage_of(tile))
 
 
 def bytes_of(tile: Tensor) -> Tensor:
@@ -52,3 +52,4 @@ def bytes_of(tile: Tensor) -> Tensor:
 # Bound before a budget wraps the method to materialize virtual tensors.
 storage_of = torch.Tensor.untyped_storage
 address_of = torch.Tensor.data_ptr
+storage_address = torch.UntypedStorage.data_ptr

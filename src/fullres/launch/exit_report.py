@@ -13,6 +13,11 @@ from ..diagnostics.report import Report, save
 from ..errors import FullresError
 
 _WANTED = "FULLRES_REPORT"
+TERMINATED = "Ended by SIGTERM."
+
+
+def is_requested() -> bool:
+    return _WANTED in os.environ
 
 
 def request(name: str) -> None:
@@ -37,7 +42,7 @@ def announce(
 
 def deliver(report: Report, rank: int | None = None, is_child: bool = False) -> list[str]:
     """Writes the file if one is wanted, and returns the lines to print about it."""
-    if _WANTED not in os.environ:
+    if not is_requested():
         return []
     path = Path(os.environ[_WANTED])
     if rank is not None or is_child:

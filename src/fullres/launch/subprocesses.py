@@ -108,17 +108,20 @@ def _joining(join: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _begin() -> None:
     from multiprocessing.util import Finalize
 
-    from ..api import budget, enter_for_process
+    from ..api import budget, enter_for_process, on_termination
     from ..dispatch.session import Session
+    from . import exit_report
     from .progress import progress_line
 
     if _Process.trains == os.getpid() or _SETTINGS not in os.environ or _is_no_trainer():
         return
     _Process.trains = os.getpid()
-    if Session.current is not None:
+    if Session.in_a_budget():
         return
     settings, exits = json.loads(os.environ[_SETTINGS]), ExitStack()
     run = budget(**settings["options"])
+    if exit_report.is_requested():
+        on_termination(partial(_end, run, exits, sys.stderr, exit_report.TERMINATED))
     enter_for_process(run, None if _Process.rank else exits.enter_context(progress_line()))
     with suppress(OSError):
         open(settings["marker"], "x").close()
@@ -139,12 +142,12 @@ def _is_no_trainer() -> bool:
     return frame is not None or elsewhere or get_worker_info() is not None
 
 
-def _end(run: Any, exits: ExitStack, stderr: TextIO | None) -> None:
+def _end(run: Any, exits: ExitStack, stderr: TextIO | None, failure: str | None = None) -> None:
     from ..api import final_report
     from . import exit_report
 
     exits.close()
-    report = final_report(run, sys.argv[0] if sys.argv else "", _failure())
+    report = final_report(run, sys.argv[0] if sys.argv else "", failure or _failure())
     exit_report.announce(report, stderr, own_rank(), is_child=True)
 
 

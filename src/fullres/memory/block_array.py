@@ -90,6 +90,12 @@ class BlockArray:
         order = sorted(self.grid.indices(), key=lambda index: self.blocks[index].tensor is None)
         return [self.grid.box(index) for index in order]
 
+    def shrink_blocks(self, tile: int, itemsize: int) -> None:
+        """Cut blocks that are much larger than a tile, as those of a larger budget are."""
+        tile, shape = max(tile, MIB), self.grid.shape
+        if max([block.nbytes for block in self.blocks.values()], default=0) > 4 * tile:
+            self.regrid(Grid.of_size(shape, tile // itemsize, channels_last(len(shape))))
+
     def regrid(self, grid: Grid) -> None:
         """Cut the blocks smaller, for a reader whose boxes would each touch most of them."""
         finer = BlockArray(self.pool, grid)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import UntypedStorage
 
+from ..ir.tiles import storage_address
 from ..sizes import MIB
 
 _WORTH_ASKING = 8 * MIB  # Asking Linux takes about a millisecond.
@@ -31,7 +32,7 @@ def mapping_of(storage: UntypedStorage) -> FileMapping | None:
     if storage.resizable() or storage.nbytes() < _WORTH_ASKING or storage.device.type != "cpu":
         return None
     try:
-        return _mapping_at(storage.data_ptr())
+        return _mapping_at(storage_address(storage))
     except (OSError, RuntimeError):  # The system does not say, or the storage has no memory.
         return None
 

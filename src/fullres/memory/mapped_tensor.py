@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import FullresError
 from ..ir.box import Box, Grid, Index, axis_order
-from ..ir.tiles import bytes_of, copy_of, crop, storage_of
+from ..ir.tiles import address_of, bytes_of, copy_of, crop
 from ..sizes import MIB
 from .block_array import Borrowed
 from .file_backed import FileMapping, release_pages
@@ -50,7 +50,7 @@ class MappedTensor(Borrowed):
     def _copy(self, box: Box) -> Tensor:
         part = crop(self.tensor, box)
         copy = copy_of(part)
-        start = storage_of(part).data_ptr() + int(part.storage_offset()) * part.itemsize
+        start = address_of(part)
         reach = sum([(n - 1) * stride for n, stride in zip(part.shape, part.stride())])
         release_pages(self._mapping, start, start + (reach + 1) * part.itemsize)
         return copy

@@ -79,19 +79,31 @@ class MemoryPool(Blocks):
     ) -> None:
         has_arena = not probe.is_capped and sys.platform == "linux"
         super().__init__(device, below, Arena(min(limit, GIB)) if has_arena else None)
-        self.limit, self.probe, self.user_tensors = limit, probe, user_tensors
-        self.other = 0
+        self.user_tensors = user_tensors
+        self.restart(limit, probe)
+
+    def restart(self, limit: int, probe: MemoryProbe) -> None:
+        """Begin a budget. The blocks stay, and all that was counted or learnt starts afresh."""
+        self.probe, self.other = probe, 0
+        self.spilled, self.fetched, self.waited = 0, 0, 0.0
+        self.spilled_by.clear()
         # Given a refusal's message and the op's operands, this tries to clear one range for it.
         self.defragment: Callable[[str, Sequence[object]], bool] = lambda refusal, operands: False
+        self.on_refusal: Callable[[], None] = lambda: None
+        self.before_eviction: Callable[[], None] = lambda: None
+        # Grows with each trim. Idle blocks give way to it: spilling one costs less than the faults.
+        self._more_slack = 0
+        self.resize(limit)
+        # Writes start this far ahead of need. On a GPU that is only so during a pipeline.
+        self._ahead = 0 if probe.is_capped else min(limit // 32, 256 * MIB)
+
+    def resize(self, limit: int) -> None:
+        self.limit = limit
         # For what no estimate foresees: on a CPU, also the program's own work between two ops.
         self._ceiling = limit - max(limit // 50, min(limit // 20, 48 * MIB))
         # For freed memory that the allocator keeps. The C heap needs more, or it is trimmed often.
         self._slack = min(limit // 5, 256 * MIB + limit // 32) if self.arena else limit // 10
-        # Grows with each trim. Idle blocks give way to it: spilling one costs less than the faults.
-        self._more_slack = 0
         self.headroom = 0  # more of it, where a fragmented allocator's refusals cost too much time
-        # Writes start this far ahead of need. On a GPU that is only so during a pipeline.
-        self._ahead = 0 if probe.is_capped else min(limit // 32, 256 * MIB)
         self._credit = self._unread = 0
 
     @property
@@ -165,6 +177,8 @@ class MemoryPool(Blocks):
                     raise
                 refusal = str(error)
             self.collect()
+            self.on_refusal()
+            self.before_eviction()
             held = self.held
             with locked(operands):
                 if attempt < _MOST_COMPACTIONS and self.defragment(refusal, operands):
@@ -181,6 +195,11 @@ class MemoryPool(Blocks):
             self._evict(block)
         if block in self._leaving:
             self._land(block)
+
+    def spill_blocks(self) -> None:
+        self.collect()
+        for block in self.resident_blocks():
+            self.spill(block)
 
     def _free(self, nbytes: int) -> None:
         self._spill_for(max(0, self.room) + nbytes)
@@ -257,6 +276,7 @@ class MemoryPool(Blocks):
             self._land(next(iter(self._leaving)))
 
     def _evict_one(self) -> bool:
+        self.before_eviction()
         if (entry := self._next_to_leave()) is None:
             return self.user_tensors.evict(None, 0)
         group, since, _, block = entry

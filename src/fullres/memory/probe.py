@@ -14,6 +14,9 @@ class MemoryProbe(Protocol):
     def spare(self) -> int:
         """Return what a budget may take on top of `used()`, leaving the machine room to work."""
 
+    def attainable(self) -> int:
+        """Return the most that the process could hold now, beside other programs."""
+
     def used(self) -> int:
         """Return the figure that the limit bounds."""
 
@@ -25,6 +28,9 @@ class MemoryProbe(Protocol):
 
     def start(self, limit: int) -> None:
         """Set the allocator up for a budget of `limit` bytes."""
+
+    def cap(self, limit: int) -> None:
+        """Change the limit in mid run."""
 
     def reuse_freed_memory(self) -> None:
         """Make the allocator keep what is freed, now that many tiles will come and go."""

@@ -46,8 +46,8 @@ class RuleContext:
     argument_names: list[str]
     writes: list[tuple[Node, Node]] = field(default_factory=list)  # (old node, new node)
     eager: list[Node] = field(default_factory=list)  # computed before the call returns
-    # Arguments in which the backward pass looks for the result, bit for bit. They are stored, since
-    # a kernel that runs again, on another thread or other tiles, need not repeat its bits.
+    # Arguments in which the program or the backward pass may look for the result, bit for bit. They
+    # are stored, since a kernel that runs again need not repeat its bits.
     compared: list[Node] = field(default_factory=list)
 
     @property

@@ -23,16 +23,18 @@ _LAUNCHES_PER_OP = 5  # the engine's own work for one op takes as long as so man
 class CostModel:
     def __init__(self, pool: MemoryPool, backend: Backend, tile: int | None) -> None:
         self.pool, self.backend, self.forced = pool, backend, tile is not None
-        limit = pool.limit
-        self.tile = tile or backend.tile_size(limit)
-        self.largest_tile = max(self.tile, limit // 40)
-        self.cap = limit // 6  # for all the arrays of one tile together
+        self.resize(tile or backend.tile_size(pool.limit))
         self.piecewise = backend.is_asynchronous  # see `run_tile`
-        # How far transfers run ahead of the tiles that need them, in bytes and in tasks.
-        self.ahead = 2 * self.tile if backend.is_asynchronous and not self.forced else 0
         self.tasks_ahead = 24 if backend.is_asynchronous else 8
         self.clock = Clock(lambda: self.bus)
         self._flops: dict[torch.dtype, float] = {}
+
+    def resize(self, tile: int) -> None:
+        """Fit the sizes to that tile and to the pool's limit."""
+        self.tile, self.largest_tile = tile, max(tile, self.pool.limit // 40)
+        self.cap = self.pool.limit // 6  # for all the arrays of one tile together
+        # How far transfers run ahead of the tiles that need them. `tasks_ahead` says it in tasks.
+        self.ahead = 2 * tile if self.backend.is_asynchronous and not self.forced else 0
 
     @cached_property
     def bandwidth(self) -> float:

@@ -26,6 +26,7 @@ class RecomputeCost(NamedTuple):
 
     leaves: frozenset[Node]
     work: float
+    has_products: bool = False  # whose last bits depend on the algorithm and on the tiles
 
 
 class RematPlan(NamedTuple):
@@ -59,10 +60,11 @@ def decide(
         )
         work = sum(p.work for p in parts) + per_byte * node.nbytes
         work += tile_op.flops and tile_op.flops * prices.flop(node.dtype)
+        has_products = bool(tile_op.flops) or any(part.has_products for part in parts)
         if not outlives(node):
             expands = tile_op.flops and node.nbytes >= largest_operand(node)
             if not tile_op.is_fusion_root or (expands and prices.replays_products):
-                costs[node] = RecomputeCost(leaves, work)
+                costs[node] = RecomputeCost(leaves, work, has_products)
             continue
         unkept = {leaf for leaf in leaves if leaf.data is None and leaf not in kept}
         # A statistic is a barrier: the next pipeline reads the node, and then two of backward.
@@ -70,11 +72,12 @@ def decide(
         again = uses * (work + prices.read * sum(leaf.nbytes for leaf in leaves))
         again += prices.write * sum(leaf.nbytes for leaf in unkept)
         costly = tile_op.is_fusion_root and (node.nbytes <= room or bool(unkept))
-        if node in targets or costly or again > (prices.write + uses * prices.read) * node.nbytes:
+        due = node in targets or (node.is_compared and has_products)
+        if due or costly or again > (prices.write + uses * prices.read) * node.nbytes:
             kept.add(node)
             room -= node.nbytes
         else:
-            costs[node] = RecomputeCost(leaves, work)
+            costs[node] = RecomputeCost(leaves, work, has_products)
             kept |= unkept
             needed |= leaves
     stored = {source for node in nodes for source in node.inputs if source.data is not None}

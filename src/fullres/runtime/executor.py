@@ -15,6 +15,7 @@ from ..planner.planner import Planner, Prerequisites, Regrid
 from ..planner.regions import invariants, region_bytes
 from ..planner.schedule import Plan
 from ..planner.whole_region import plan_as_one_tile
+from .direct import compute_directly
 from .pipeline import Pipeline
 from .regions import Progress, Regions
 from .timers import Timers
@@ -24,7 +25,7 @@ class Executor:
     def __init__(self, costs: CostModel, between_tasks: Callable[[int, int], None]) -> None:
         self.costs, self.pool, self.between_tasks = costs, costs.pool, between_tasks
         self.planner, self.timers = Planner(costs), Timers(costs.pool)
-        self._unfinished: list[Pipeline] = []
+        self.unfinished: list[Pipeline] = []  # They have failed, and go on when they are needed.
 
     @property
     def _regions(self) -> Regions:
@@ -33,7 +34,12 @@ class Executor:
     def compute(self, targets: Collection[Node], also: Collection[Node] = ()) -> None:
         """Give each target its data. For `also`, do the costly work and keep what pays."""
         with _holding(targets):
-            self._resume([*targets, *also])
+            self.resume([*targets, *also])
+            for node in targets:
+                if node.data is None and node.nbytes <= self.costs.tile:
+                    compute_directly(node, self.costs)
+            if not also and all(node.data is not None for node in targets):
+                return
             if not also and (work := by_regions(targets, self.costs)):
                 self._require_disk(work.nodes if isinstance(work, Checkpoint) else [])
                 self._run(invariants(work.nodes), self.between_tasks)
@@ -49,7 +55,7 @@ class Executor:
 
     def stream(self, node: Node, chunks: Shape) -> Iterator[tuple[Box, Tensor]]:
         """Yield the node's boxes of the size `chunks`, on the host, and store none of it."""
-        self._resume([node])
+        self.resume([node])
         self._run(invariants([node]), self.between_tasks)
         return self._regions.stream(node, chunks)
 
@@ -60,9 +66,9 @@ class Executor:
             agenda = self.planner.agenda(targets, also)
             while agenda.roots:
                 self.timers.begin_planning()
-                plan = self.planner.plan(agenda, may_regrid=not self._unfinished)
+                plan = self.planner.plan(agenda, may_regrid=not self.unfinished)
                 if isinstance(plan, Prerequisites):
-                    self._resume(plan.nodes)
+                    self.resume(plan.nodes)
                     self._run(plan.nodes, progress)
                 elif isinstance(plan, Regrid):
                     plan.array.regrid(plan.grid)
@@ -82,9 +88,9 @@ class Executor:
             self._run_plan(plan, progress)
 
     def _run_plan(self, plan: Plan, progress: Progress) -> None:
-        self._unfinished.append(Pipeline(plan, self.costs))
-        self.timers.run(self._unfinished[-1], progress)
-        self._unfinished.pop()
+        self.unfinished.append(Pipeline(plan, self.costs))
+        self.timers.run(self.unfinished[-1], progress)
+        self.unfinished.pop()
 
     def _require_disk(self, kept: Collection[Node], read: Collection[Node] = ()) -> None:
         """Refuse a pass whose results cannot be stored now, and not when the disk is full."""
@@ -95,17 +101,17 @@ class Executor:
             missing -= 0 if backend.below is backend.disk else backend.below.capacity
             backend.disk.require(missing - backend.disk.extents.available)
 
-    def _resume(self, nodes: Collection[Node]) -> None:
+    def resume(self, nodes: Collection[Node]) -> None:
         """Finish the pipelines that failed, since they have used up inputs of these nodes."""
-        wanted = pending(nodes) if self._unfinished else []
-        for pipeline in list(self._unfinished):
+        wanted = pending(nodes) if self.unfinished else []
+        for pipeline in list(self.unfinished):
             if not set(pipeline.plan.nodes).isdisjoint(wanted):
                 pipeline.skip_unwanted()
                 self.timers.run(pipeline, self.between_tasks)
             elif is_wanted(pipeline.plan.nodes):
                 continue
             pipeline.abandon()
-            self._unfinished.remove(pipeline)
+            self.unfinished.remove(pipeline)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def gather(session: Session, seconds: float) -> Report:
         bare,
         **asdict(engine.usage()),
         device=str(engine.device),
-        budget_bytes=pool.limit,
+        budget_bytes=engine.limit,
         peak_bytes=session.peak or engine.backend.probe.peak(),
         spilled_bytes=pool.spilled,
         fetched_bytes=pool.fetched,

@@ -35,6 +35,9 @@ class BackingStore(Protocol):
 
     def read(self, handle: Any, into: Tensor) -> Transfer: ...
 
+    def read_to_host(self, handle: Any, into: Tensor) -> None:
+        """Fill a flat tensor of bytes on the host, with no use of the device's memory."""
+
     def expect(self, handle: Any) -> None:
         """Note that these bytes will be read soon. This takes none of the budget's memory."""
 

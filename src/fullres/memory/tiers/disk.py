@@ -26,6 +26,7 @@ _WAY_OUT = "Free some space, name another spill_dir (--spill-dir), or raise the 
 @dataclass(slots=True)
 class DiskHandle:
     runs: list[Interval]
+    file: SpillFile
     checksum: int | None = None
 
 
@@ -38,6 +39,7 @@ class Disk:
         self.written = 0
         self._timed_bytes, self._timed_seconds = 64e6, 64e6 / 1.5e9  # This is a first guess.
         self._file: SpillFile | None = None
+        self._retired: list[SpillFile] = []  # in earlier folders, and only read
         self._worker = IOThread(shares_cores)
 
     @property
@@ -63,7 +65,8 @@ class Disk:
         missing = FreeList.rounded(nbytes) - self.extents.available
         if missing > 0:
             self._grow(missing)
-        handle = DiskHandle(self.extents.take(nbytes))
+        assert self._file is not None
+        handle = DiskHandle(self.extents.take(nbytes), self._file)
         self.written += nbytes
         return handle, self._start(partial(self._write, handle, pieces), nbytes)
 
@@ -71,20 +74,30 @@ class Disk:
         nbytes = sum(piece.numel() for piece in pieces)
         return self._start(partial(self._read, handle, pieces), nbytes)
 
+    def read_to_host(self, handle: DiskHandle, into: Tensor) -> None:
+        self.read(handle, into).wait()
+
     def expect(self, handle: DiskHandle) -> None:
-        if self._file is not None:
-            self._file.expect(handle.runs)
+        handle.file.expect(handle.runs)
 
     def free(self, handle: DiskHandle) -> None:
-        self.extents.give(handle.runs)
+        if handle.file is self._file:
+            self.extents.give(handle.runs)
+
+    def move_to(self, folder: SpillDir) -> None:
+        """Write to that folder from now on. What has been written stays readable."""
+        if folder.path != self.folder.path and self._file is not None:
+            self._retired.append(self._file)
+            self._file, self.extents = None, FreeList()
+        self.folder, self.written = folder, 0
 
     def unpin(self) -> bool:
         return False
 
     def close(self) -> None:
         self._worker.close()
-        if self._file is not None:
-            self._file.raw.close()
+        for file in filter(None, [self._file, *self._retired]):
+            file.raw.close()
 
     def _start(self, job: Callable[[], None], nbytes: int) -> Transfer:
         is_copy = self._file is None or not self._file.is_direct
@@ -107,13 +120,12 @@ class Disk:
         self.extents.grow(nbytes)
 
     def _write(self, handle: DiskHandle, pieces: Sequence[Tensor]) -> None:
-        assert self._file is not None
         began, checksum = time.perf_counter(), xxhash.xxh3_64()
         try:
             for offset, memory in _scatter(handle.runs, pieces):
                 checksum.update(memory)
                 self._timed_bytes += len(memory)
-                self._file.write(offset, memory)
+                handle.file.write(offset, memory)
         except OSError as error:
             raise SpillError(
                 f"Cannot write to the spill folder {self.folder.path}, where this step needs at "
@@ -125,11 +137,10 @@ class Disk:
             self._timed_bytes, self._timed_seconds = self._timed_bytes / 2, self._timed_seconds / 2
 
     def _read(self, handle: DiskHandle, pieces: Sequence[Tensor]) -> None:
-        assert self._file is not None
         checksum = xxhash.xxh3_64()
         try:
             for offset, memory in _scatter(handle.runs, pieces):
-                self._file.read(offset, memory)
+                handle.file.read(offset, memory)
                 checksum.update(memory)
         except EOFError:
             raise self._damaged("the file has been cut short", pieces) from None

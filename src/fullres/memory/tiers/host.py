@@ -154,6 +154,13 @@ class Host:
             self._retired.append((handle.last_copy, runs))
         return StreamCopy(streams, handle.last_copy)
 
+    def read_to_host(self, handle: HostHandle, into: Tensor) -> None:
+        if not handle.runs:
+            assert handle.record is not None
+            return self.disk.read_to_host(handle.record, into)
+        self._until_copied(handle.last_copy)
+        torch.cat(self._pieces(handle.runs, handle.nbytes), out=into)
+
     def expect(self, handle: HostHandle) -> None:
         if not handle.runs and handle.record is not None:
             self.disk.expect(handle.record)

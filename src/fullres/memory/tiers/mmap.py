@@ -26,8 +26,8 @@ def mapped_bytes(
         except OSError as error:
             raise SpillError(
                 f"Cannot keep a tensor of {format_size(nbytes)} in the spill folder "
-                f"{folder.path}: {error.strerror}. Free some space, name another spill_dir "
-                "(--spill-dir), or delete the tensor before the budget ends."
+                f"{folder.path}: {error.strerror}. Free some space, or name another spill_dir "
+                "(--spill-dir)."
             ) from error
         for write in writers:
             # Each part gets its own mapping, whose end takes its pages out of resident memory.

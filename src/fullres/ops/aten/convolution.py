@@ -251,14 +251,16 @@ class ConvWgrad(Convolution):
             return self._products(box, *tiles)
         channels, y, groups = self.channels(box[0], box[1], on_y=True)
         x, padding = self.padded(tiles[0], box[self.rank + 1 :])
+        # Parts of the sum may be far larger than the sum, so half precision must not round them.
+        x, grad = x.to(wide(self.dtype)), tiles[1].to(wide(self.dtype))
         held = self.weight_box(channels, y)
         layout = _format_for(x)
         if x.is_cpu and volume(held) > _MANY_WEIGHTS and prod(self.kernel) > 1:
             layout = torch.contiguous_format
         like = torch.empty(extent(held), dtype=x.dtype, device=x.device, memory_format=layout)
-        x, grad = (tile.contiguous(memory_format=layout) for tile in (x, tiles[1]))
+        x, grad = (tile.contiguous(memory_format=layout) for tile in (x, grad))
         grad = self.backward(grad, x, like, self.options(padding, groups), 1)
-        return refit(grad, held, box[: self.rank]).to(wide(self.dtype))
+        return refit(grad, held, box[: self.rank])
 
     def _products(self, box: Box, x: Tensor, y: Tensor) -> Tensor:
         """Compute the gradient with one matrix product per kernel element."""
@@ -279,12 +281,13 @@ class ConvWgrad(Convolution):
         if self.by_products:
             return 2 * nbytes
         x, _, groups = self.channels(box[0], box[1], on_y=True)
-        if self.device.type != "cpu" or self.dtype != torch.float32:
-            return 2 * nbytes + self.unfolded(volume(box[self.rank :]), x)
+        copies = 2 if wide(self.dtype) == self.dtype else 5
+        if self.device.type != "cpu" or wide(self.dtype) != torch.float32:
+            return copies * nbytes + self.unfolded(volume(box[self.rank :]), x)
         padding = [_padded_axis(*axis)[2] for axis in zip(self.windows, box[self.rank + 1 :])]
         batch, *outputs = extent(box[self.rank :])
         columns = gradient_columns(batch, outputs, self.kernel, padding, self.dilation, groups)
-        return 2 * nbytes + columns * min(x[1] - x[0], self.x_width) * prod(self.kernel) * 4
+        return copies * nbytes + columns * min(x[1] - x[0], self.x_width) * prod(self.kernel) * 4
 
 
 class Problem:

@@ -154,6 +154,8 @@ def pool(call: RuleContext, x: Node, *options: Any) -> Any:
     pooled = Node(shape, x.dtype, PoolForward(geometry), [x])
     if call.name.startswith("avg"):
         return pooled
+    if shape == x.shape:  # as in `heat == max_pool2d(heat, 3, 1, 1)`, which finds the peaks
+        call.compared.append(x)
     return pooled, Node(shape, torch.int64, PoolIndices(geometry), [x])
 
 

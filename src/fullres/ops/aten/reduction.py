@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.box import Shape, channels_last
+from ...ir.box import Box, Shape, channels_last
 from ...ir.node import Node, wide
 from ..primitives.map import Kernel, along, broadcast_shape, cast, elementwise, mapped, trailing
 from ..primitives.movement import reshape, unbind
@@ -34,10 +34,12 @@ def reduce(
     *inputs: Node,
     merge: Merge | None = None,
     stacked: int = 0,
+    boxed: bool = False,
 ) -> Node:
     """`kernel` reduces broadcast tiles over `axes` and keeps them, with extent one.
 
-    With `stacked` it returns that many results along a new first axis.
+    With `stacked` it returns that many results along a new first axis. With `boxed` its first
+    argument is the tile's box, which ends with the reduced axes.
     """
     full = broadcast_shape([node.shape for node in inputs])
     lead = (stacked,) if stacked else ()
@@ -47,7 +49,7 @@ def reduce(
     return mapped(
         kernel, shape, dtype, inputs, follows,
         reduced=tuple(full[axis] for axis in axes), unsplit=range(len(lead)), is_fusion_root=True,
-        order=[places[axis] for axis in channels_last(len(full))], merge=merge,
+        order=[places[axis] for axis in channels_last(len(full))], merge=merge, boxed=boxed,
     )  # fmt: skip
 
 
@@ -214,25 +216,35 @@ def logsumexp(call: RuleContext, x: Node, dims: Any, keep: bool) -> Node:
 
 @rule("max.dim", "min.dim", "argmax", "argmin")
 def extreme(call: RuleContext, x: Node, dim: int | None, keep: bool) -> Any:
-    """The first of equal elements wins, as in the stock kernels."""
+    """Find values and places in one pass, since a second one might see other last bits of `x`.
+
+    The first of equal elements wins, and NaN beats every number, as in the stock kernels.
+    """
     require(x.rank)
+    if has_values := not call.name.startswith("arg"):
+        call.compared.append(x)
     x, axis = (reshape(x, [x.numel]), 0) if dim is None else (x, dim % x.rank)
-    name = call.name.removeprefix("arg")
-    best, length = folded(name, x, [axis], x.dtype), x.shape[axis]
+    find, beats = (torch.max, torch.gt) if call.name.endswith("max") else (torch.min, torch.lt)
+    dtype = x.dtype
+    exact = torch.float64 if dtype.is_floating_point else torch.int64  # as wide as a place
 
-    def first_match(box: Any, tile: Tensor, target: Tensor) -> Tensor:
-        hits = (tile == target) | (tile != tile)
-        found, place = hits.view(torch.uint8).max(axis, keepdim=True)
-        return (place + box[-1][0]).masked_fill_(found == 0, length)
+    def of_tile(box: Box, tile: Tensor) -> Tensor:
+        value, place = find(tile, axis, keepdim=True)
+        return torch.stack([value.to(exact).view(torch.int64), place.add_(box[-1][0])])
 
-    axes = [x.rank if a == axis else a for a in range(x.rank)]
-    places = mapped(
-        first_match, best.shape, torch.int64, [x, best], [axes, range(x.rank)],
-        reduced=(length,), boxed=True, merge=torch.minimum,
-    )  # fmt: skip
-    if call.name.startswith("arg"):
+    def better(a: Tensor, b: Tensor) -> Tensor:
+        old, new = a[0].view(exact), b[0].view(exact)
+        old_is_nan, new_is_nan = old != old, new != new
+        tied = (old == new) | (old_is_nan & new_is_nan)
+        return torch.where(torch.where(tied, b[1] < a[1], beats(new, old) | new_is_nan), b, a)
+
+    bits, places = unbind(
+        reduce(of_tile, [axis], torch.int64, x, merge=better, stacked=2, boxed=True)
+    )
+    if not has_values:
         return finish(call, places)
-    return finish(call, best), finish(call, places, 1)
+    values = elementwise(lambda tile: tile.view(exact).to(dtype, copy=True), bits, dtype=dtype)
+    return finish(call, values), finish(call, places, 1)
 
 
 @rule("cumsum", "cumprod")

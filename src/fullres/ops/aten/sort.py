@@ -18,6 +18,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 def _ranked(call: RuleContext, x: Node, dim: int, places: Callable[[Tensor], Tensor]) -> Any:
     (axis,), shape = axes_of(dim, x.rank), call.result.shape
     require(x.numel > x.shape[axis])
+    call.compared.append(x)
     indices = along(places, [axis], shape, torch.int64, x, is_fusion_root=True, temporaries=2)
 
     def gathered(tile: Tensor, at: Tensor) -> Tensor:

@@ -51,11 +51,12 @@ def main(args: argparse.Namespace) -> int:
 
 def _checks(args: argparse.Namespace, spill: SpillDir) -> tuple[str, dict[str, Check]]:
     # Imported here, so that the help and the other subcommands do not wait for PyTorch.
-    from . import benchmark, disk, machine, step, tensorflow_check
+    from . import benchmark, disk, machine, patches, step, tensorflow_check
 
     device, unusable_gpu = machine.choose_device(args.device)
     checks: dict[str, Check] = {
         "machine": lambda: machine.examine(device, unusable_gpu),
+        "patches": patches.examine,
         "spill folder": lambda: disk.examine(spill),
         "training step": lambda: step.examine(device, spill.path),
         "tensorflow": lambda: tensorflow_check.examine(device),

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...compat import loaders
 from ...compat.patch import wrapped
-from ...compat.raw_access import guarding_raw_access
+from ...compat.raw_access import guarding_prints, guarding_raw_access
 from ...diagnostics.source_location import SourceLocation, locate_op
 from ...dispatch import torch_private
 from ...dispatch.meta import predict
@@ -56,6 +56,7 @@ class FakeRun:
         with (
             self._trace.recording(self._execute),
             guarding_raw_access(self._raw_access),
+            guarding_prints(self._raw_access),
             wrapped(loaders, "lazy_tensor", partial(self._image, os.getpid())),
         ):
             yield

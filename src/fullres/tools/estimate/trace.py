@@ -20,7 +20,7 @@ from .summary import profile_of, short_location
 
 _TILE = "8MiB"  # forced, since a resident tensor that a lazy op reads would live too long
 # These are the functions as they were before `FakeCuda` replaced them.
-_has_gpu, _gpu_properties = torch.cuda.is_available, torch.cuda.get_device_properties
+_has_gpu = torch.cuda.is_available
 
 
 class Measurement:
@@ -50,7 +50,7 @@ class Measurement:
         def needs_values(location: SourceLocation) -> NoReturn:
             give_up(depends_on_data(location))
 
-        if Session.current is not None:
+        if Session.in_a_budget():
             raise UsageError("An estimate cannot be made inside a budget. Call it before.")
         self._fake_run = FakeRun(self._trace, needs_values)
         with ExitStack() as exits:
@@ -110,4 +110,5 @@ def real_budget(options: dict[str, Any]) -> Run:
 
 
 def gpu_memory_here() -> int | None:
-    return _gpu_properties().total_memory if _has_gpu() else None
+    """Asks the runtime, since the rest of `torch.cuda` may be answering for a fake GPU."""
+    return torch.cuda.cudart().cudaMemGetInfo(0)[1] if _has_gpu() else None

@@ -38,7 +38,7 @@ def verify(
             "`verify` takes a module and a function that gives its loss. For example: "
             "fullres.verify(model, lambda: criterion(model(x), y))"
         )
-    if Session.current is not None:
+    if Session.in_a_budget():
         raise UsageError("`verify` needs plain runs, so call it outside the budget.")
     size = None if tile is None else parse_size(tile, "tile", relative=False).nbytes
     snapshot, first = Snapshot(), True

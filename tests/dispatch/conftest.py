@@ -1,0 +1,1 @@
+from dispatch.like_a_gpu import offloading  # noqa: F401
