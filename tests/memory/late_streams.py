@@ -66,7 +66,8 @@ class Copy:
             return
         if self.is_upload:
             for copy in unseen(self.earlier):
-                copy.deliver()
+                if not copy.delivered:
+                    copy.deliver()
         buffer = torch.full_like(self.slab, POISON)
         if (storage := self.storage()) is None:
             self.faults.append("a device buffer was freed under a copy")
@@ -123,7 +124,8 @@ class LateStreams:
         if stream is self.main:
             with torch_private.unseen():  # a dying tensor waits too, outside the engine
                 for copy in unseen(event.clock):
-                    copy.run()
+                    if copy.data is None:
+                        copy.run()
 
     def copy(self, stream, destination, source):
         is_upload = stream is self.up

@@ -4,12 +4,13 @@ import pytest
 import torch
 from harness import engine
 from torch import nn
+from torch.utils.data import DataLoader
 
 import fullres
 from fullres.dispatch.storage_record import State
 
 pytestmark = pytest.mark.slow
-WIDTH, DEPTH = 512, 24  # Each layer has 1 MiB.
+WIDTH, DEPTH = 512, 36  # Each layer has 1 MiB.
 
 
 class Tied(nn.Module):
@@ -60,7 +61,7 @@ def language_model(device):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     drops = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-    config = GPT2Config(vocab_size=900, n_positions=8, n_embd=256, n_layer=8, n_head=4, **drops)
+    config = GPT2Config(vocab_size=900, n_positions=8, n_embd=256, n_layer=11, n_head=4, **drops)
     return GPT2LMHeadModel(config).to(device)
 
 
@@ -129,7 +130,7 @@ def with_lightning(folder, device):
             accelerator=device, devices=1, max_epochs=steps, logger=False,
             enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
         )  # fmt: skip
-        trainer.fit(model := Module(), [torch.ones(2, WIDTH)], ckpt_path=checkpoint)
+        trainer.fit(model := Module(), DataLoader(torch.ones(2, WIDTH), 2), ckpt_path=checkpoint)
         trainer.save_checkpoint(folder / f"{steps}.ckpt")
         return model
 
@@ -143,16 +144,14 @@ LIBRARIES = {name[5:]: value for name, value in globals().items() if name.starts
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_checkpoint_is_whole_and_pins_nothing(library, device, tmp_path):
-    # On a CPU the libraries' own memory counts too, so there the room is narrowed instead.
-    with fullres.budget("32MiB" if device == "cuda" else "2GiB", device=device) as run:
-        pool, storages = engine().pool, engine().storages
-        slack = pool._slack
-        pool._slack += (device == "cpu") * (pool.room + pool.user_tensors.nbytes - (16 << 20))
-        pool._unexplained = pool._unexplained if device == "cuda" else int
+    with fullres.budget("32MiB", device=device) as run:
+        storages, probe = engine().storages, engine().pool.probe
+        if device == "cpu":  # Only tensors count, and not the libraries' own memory.
+            probe.used = probe.peak = int
+            engine().pool.measure()
         model, resumed = LIBRARIES[library](tmp_path, device)
         assert storages.virtual_bytes
         assert not [r for r in storages.records.values() if r.counted and r.state is State.ESCAPED]
-        pool._slack = slack
     assert run.report().spilled_bytes
     want = {name: value.cpu() for name, value in model.state_dict().items()}
     got = {name: value.cpu() for name, value in resumed.state_dict().items()}

@@ -26,6 +26,9 @@ class Heap(Protocol):
     def reserve(self, limit: int) -> None:
         """Make one range of all free memory. The fewer tensors are resident, the larger it is."""
 
+    def retries(self) -> int:
+        """Return how often the allocator has freed its cache to serve a request, which waits."""
+
     def is_stranded(self, limit: int) -> bool:
         """Return whether a few tensors keep so much memory reserved that they should move."""
 

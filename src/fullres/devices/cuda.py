@@ -25,21 +25,33 @@ class CudaStreams:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.up, self.down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._known: dict[int, Any] = {}
         self._rates: tuple[float, float] | None = None
 
     def current(self) -> Any:
-        return torch.cuda.current_stream(self.device)
+        """Return `torch.cuda.current_stream()`, which takes several times as long to ask."""
+        key = torch.accelerator.current_stream(self.device.index).stream_id
+        if (stream := self._known.get(key)) is None:
+            stream = self._known[key] = torch.cuda.current_stream(self.device)
+        return stream
 
     def record(self, stream: Any) -> Event:
         return stream.record_event()
 
     def wait(self, stream: Any, event: Any) -> None:
-        stream.wait_event(event)
+        event.wait(stream)
 
     def copy(self, stream: Any, destination: Tensor, source: Tensor) -> None:
-        # On its way out, the stream's guard would create a context on the current device.
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+        if torch.accelerator.current_device_index() != self.device.index:
+            # Going back by way of a stream would create a context on the other device.
+            with torch.cuda.device(self.device):
+                return self.copy(stream, destination, source)
+        before = self.current()
+        torch.cuda.set_stream(stream)
+        try:
             destination.copy_(source, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(before)
 
     def pin(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

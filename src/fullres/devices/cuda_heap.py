@@ -48,6 +48,9 @@ class CudaHeap:
             with suppress(torch.OutOfMemoryError):
                 torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    def retries(self) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict(self.device)["num_alloc_retries"])
+
     def is_stranded(self, limit: int) -> bool:
         """Return whether `reserve` has run, or the segments that are in use exceed the limit."""
         stats = torch.cuda.memory_stats_as_nested_dict(self.device)

@@ -18,6 +18,7 @@ from ..sizes import MIB
 from . import lazy, preexisting, torch_private
 from .batch_search import BatchSearch
 from .fallback import run_whole
+from .following import StepRunner
 from .live_tensors import LiveStorage, earlier_results
 from .materialize import Materializer
 from .meta import Prediction, predict
@@ -70,7 +71,7 @@ class Engine:
         self._set_sizes()
         self.storages.smallest = min(TRACKED, self.storages.tile)
         self.router: Router = (
-            WholeFirst(backend, self.materializer, self.large)
+            WholeFirst(backend, self.materializer, self.large, self._defer)
             if backend.is_asynchronous and not self.forced
             else TilesFirst(backend, self.materializer, self.large, self.forced)
         )
@@ -78,6 +79,9 @@ class Engine:
             self.pool.before_eviction = self.router.enter_pressure
         self._meter, self._batch_search = UsageMeter(self.executor), BatchSearch(self.storages)
         self.observer = observe(self)
+        self.steps: StepRunner | None = None
+        if isinstance(self.router, WholeFirst):
+            self.steps = StepRunner(self.router, lambda: self.observer.in_backward is None)
         self._backward_passes: set[int] = set()
         self._deferred = self.final_peak = 0
         self._next_look = 0.0
@@ -90,6 +94,8 @@ class Engine:
             return self._run(call)
         except InternalOOM as oom:
             raise self.budget_error(oom, info.name, call.records) from None
+        except BudgetError:
+            raise
         except RuntimeError as error:
             # Where little memory can be pinned, as under WSL2, the slabs may have taken it all.
             if is_host(call.device) and is_pinning_refused(error) and self.pool.below.unpin():
@@ -182,7 +188,7 @@ class Engine:
             self.observer.before_op(call)
         if self.router.under_pressure or (call.virtual and self.backend.is_asynchronous):
             self.router.enter_pressure()
-        if self.storages.virtual_bytes and (excess := self._batch_search.excess()):
+        if call.records and self.storages.virtual_bytes and (excess := self._batch_search.excess()):
             raise self._error(excess)
         if call.virtual and info.name in _OF_NO_MEMORY:
             return _OF_NO_MEMORY[info.name]
@@ -218,6 +224,12 @@ class Engine:
             return lazy.build(self.storages, info, rule, call.args, call.kwargs, layouts, origin)
         except Unsupported:
             return None
+
+    def _defer(self, call: OpCall) -> Any:
+        """Run a call through its rule, or raise `Unsupported`."""
+        if call.locate(self.storages).info.rule is None or not (built := self._build(call)):
+            raise Unsupported
+        return self._commit(call, built)
 
     def _let_wait(self, target: Tensor) -> None:
         """Make a gradient that is being accumulated into lazy, so that the sum can wait too."""
@@ -290,7 +302,7 @@ class Engine:
         self.materializer.waiting.clear()
         self.pool.refresh()
         self._deferred = 0
-        self.router.end_backward(number)
+        (self.steps or self.router).end_backward(number)
         if (now := perf_counter()) >= self._next_look:  # Windows pages, and refuses nothing.
             self._next_look = now + _SECONDS_PER_LOOK
             self._follow_other_programs()

@@ -15,7 +15,7 @@ from .collectives import run_collective
 from .footprint import scratch_of
 from .materialize import Materializer
 from .meta import Prediction
-from .op_info import OpCall, map_tensors, parts_of, tensors_in
+from .op_info import OpCall, map_tensors, tensors_in
 from .storage_table import TRACKED, StorageTable
 
 
@@ -37,11 +37,8 @@ def run_eagerly(storages: StorageTable, call: OpCall) -> Any:
     returned = call.run(args)
     if info.returns_tensors and not (info.in_place and info.is_pointwise):
         for tensor in (returned,) if isinstance(returned, Tensor) else tensors_in((returned,)):
-            if tensor.layout is not torch.strided:  # views of sparse tensors pass no engine
-                for part in parts_of(tensor):
-                    storages.notice(part, activation=False)
-                    if record := storages.find(part):
-                        record.escape()
+            if tensor.layout is not torch.strided:
+                storages.escape_parts(tensor)
             elif info.written or tensor.is_nested or tensor.nbytes >= storages.smallest:
                 storages.notice(tensor, call.makes_activation())
     return returned
@@ -92,20 +89,15 @@ def reserve_for(pool: MemoryPool, call: OpCall, nbytes: int) -> None:
 
     That is its results, its scratch memory, and statistics, which come from another pool.
     """
-
-    def allocate(*sizes: int) -> None:
-        held = [torch.UntypedStorage(size, device=pool.device) for size in sizes]
-        del held
-
     scratch = scratch_of(call)
     if scratch >= TRACKED and nbytes + scratch > pool.room:
         with locked(call.records):
             pool.make_room(min(nbytes + scratch, pool.capacity))
     if scratch >= TRACKED:
         with suppress(torch.OutOfMemoryError):  # It is a generous guess, so the kernel may yet fit.
-            return pool.retrying(partial(allocate, nbytes, scratch, TRACKED), call.records)
+            return pool.retrying(partial(pool.reserve, nbytes, scratch, TRACKED), call.records)
     if nbytes:
-        pool.retrying(partial(allocate, nbytes, TRACKED), call.records)
+        pool.retrying(partial(pool.reserve, nbytes, TRACKED), call.records)
 
 
 def _with_excerpts(materializer: Materializer, call: OpCall) -> OpCall:

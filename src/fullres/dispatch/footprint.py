@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..memory.pool import MemoryPool
 from ..sizes import MIB
 from .meta import predict
 from .op_info import OpCall, tensors_in
@@ -42,6 +43,18 @@ def footprint(call: OpCall) -> Footprint:
         return found
     prediction = predict(call)
     return Footprint(prediction.nbytes if prediction.results else prediction.need)
+
+
+def workspace_of(call: OpCall, pool: MemoryPool) -> int:
+    """Return the room to leave for cuDNN, which without it keeps to a slower algorithm for good.
+
+    Its quick ones transform the input, into another layout or for Winograd's method.
+    """
+    if not call.info.name.startswith("convolution") or call.device != pool.device:
+        return 0
+    x, weight = call.args[call.info.name != "convolution" :][:2]
+    needs_one = weight.shape[2:].numel() > 1 < weight.shape[1]  # Depthwise kernels take none.
+    return min(2 * x.nbytes, pool.limit // 4) if needs_one else 0
 
 
 def scratch_of(call: OpCall) -> int:

@@ -58,16 +58,11 @@ def fit_into(engine: Engine, limit: int, tile: int, forced: bool) -> None:
     """Put what is left into a form that the next budget can read, while there is room for that."""
     storages, offloading = engine.storages, engine.storages.offloading
     engine.materializer.waiting.clear()
-    if offloading is not None and (forced or 8 * limit < 7 * engine.limit):
-        for record in offloading.needing_more_than(0 if forced else limit // 2):
-            try:
-                offloading.cut_into_blocks(record)
-            except InternalOOM as oom:
-                if forced:  # Otherwise the storage stays as it is, and may never be read.
-                    raise engine.budget_error(oom, "the start of the budget") from None
-        if forced:  # Recomputing may have swapped others.
-            for record in offloading.needing_more_than(0):
-                offloading.cut_into_blocks(record)
+    if offloading is not None and forced:  # Forced tiles know no other kind of virtual storage.
+        try:
+            offloading.make_all_lazy()
+        except InternalOOM as oom:
+            raise engine.budget_error(oom, "the start of the budget") from None
     if 4 * limit < engine.limit:
         nodes = [record.node for record in storages.virtual_records() if record.node]
         engine.executor.resume(nodes)

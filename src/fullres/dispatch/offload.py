@@ -9,15 +9,17 @@ starts. The cost model's clocks answer that.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 
+import torch
 from torch import Tensor
 
 from ..ir.tiles import storage_of
+from ..memory.oom import InternalOOM
 from .materialize import Materializer
 from .op_info import OpCall
-from .rematerialize import Rematerializer
+from .rematerialize import Deferring, Rematerializer
 from .storage_record import State, StorageRecord
 from .swap import Swapper, bytes_in
 
@@ -27,7 +29,7 @@ _NEVER = float("inf")
 class Offloader:
     """Stands between the pool and the storage table, as the pool's `UserTensors`."""
 
-    def __init__(self, materializer: Materializer) -> None:
+    def __init__(self, materializer: Materializer, deferring: Deferring) -> None:
         self.materializer, self.storages = materializer, materializer.storages
         self.pool, self.costs = materializer.pool, materializer.executor.costs
         earlier = self.storages.offloading  # of a budget that has left storages behind
@@ -40,7 +42,9 @@ class Offloader:
             self.swapper, self.remat = Swapper(self.storages), Rematerializer(materializer)
         self.log, self.clock = self.remat.log, self.costs.clock
         self.storages.offloading = self.pool.user_tensors = self
+        self._deferring = deferring
         self.dead: deque[StorageRecord] = deque()
+        self.on_death: Callable[[StorageRecord], None] | None = None
         self._prices: dict[StorageRecord, float] = {}  # seconds to recompute a resting storage
         self._victims: list[tuple[float, StorageRecord]] = []  # the cheapest last
         self._ranked_at = self._idle_until = 0  # positions, as in `StorageTable.position`
@@ -76,7 +80,7 @@ class Offloader:
                 while version.dependants:
                     self.collect()
                     for dependant in list(version.dependants)[:1]:
-                        self.remat.recompute(dependant)
+                        self.make_readable(dependant)
                 log.retire(version)
             if (record := self.storages.find(tensor)) is not None:
                 self._prices.pop(record, None)
@@ -88,33 +92,45 @@ class Offloader:
 
     def bring_back(self, record: StorageRecord) -> None:
         if record.state is State.DROPPED:
-            self.remat.recompute(record)
+            self.make_readable(record)
+            self.materializer.materialize([record])
         elif record.state is State.SWAPPED:
             upload = self.swapper.uploads.get(record)
             self.clock.wait_until(upload.done_at if upload else self.clock.upload(record.nbytes))
             self.swapper.swap_in(record, keep_copy=self.only_reading)
 
+    def start_download(self, record: StorageRecord) -> None:
+        self.swapper.start_download(record, self.clock.download(record.nbytes))
+
     def start_upload(self, record: StorageRecord) -> None:
         self.swapper.start_upload(record).done_at = self.clock.upload(record.nbytes)
 
     def make_readable(self, record: StorageRecord) -> None:
-        if record.state is State.SWAPPED and 2 * record.nbytes > self.pool.capacity:
-            self.swapper.make_lazy(record)
-        else:
-            self.bring_back(record)
+        try:
+            if record.state is State.DROPPED:
+                if self.remat.recipes[record].at_once > self.pool.capacity:
+                    raise InternalOOM(self.remat.recipes[record].at_once)
+                self.remat.recompute(record)
+            elif 2 * record.nbytes > self.pool.capacity:
+                raise InternalOOM(record.nbytes)
+            else:
+                self.bring_back(record)
+        except (InternalOOM, torch.OutOfMemoryError):
+            if not self._make_lazy(record):
+                raise
 
-    def cut_into_blocks(self, record: StorageRecord) -> None:
-        if record.state is State.DROPPED and record in self.remat.recipes:
-            self.remat.recompute(record)
+    def make_all_lazy(self) -> None:
+        self.collect()
+        while away := [*self.remat.recipes, *self.swapper.handles]:
+            if not self._make_lazy(away[0]):
+                self.remat.recompute(away[0])
+
+    def _make_lazy(self, record: StorageRecord) -> bool:
+        if record.state is State.DROPPED:
+            return self.remat.make_lazy(record, self._deferring)
         if record.state is State.SWAPPED:
             self.swapper.make_lazy(record)
-        elif self.storages.can_move(record):
-            self.storages.make_lazy(record, spill=True)
-
-    def needing_more_than(self, nbytes: int) -> list[StorageRecord]:
-        self.collect()
-        dropped = [r for r, recipe in self.remat.recipes.items() if recipe.at_once > nbytes]
-        return dropped + [record for record in self.swapper.handles if record.nbytes > nbytes]
+        return True
 
     def host_copy(self, record: StorageRecord) -> Tensor:
         if record.state is State.SWAPPED:
@@ -126,6 +142,8 @@ class Offloader:
         if (download := self.swapper.downloads.get(record)) is not None:
             download.wait()  # before the allocator can give that memory back
         self.dead.append(record)
+        if self.on_death is not None:
+            self.on_death(record)
 
     def end_step(self) -> None:
         self.collect()
@@ -178,7 +196,7 @@ class Offloader:
         swapper = self.swapper
         if record.storage() is not None:
             if record not in swapper.downloads:
-                swapper.start_download(record, self.clock.download(record.nbytes))
+                self.start_download(record)
             self.clock.wait_until(swapper.downloads[record].done_at)
             swapper.swap_out(record)
 
@@ -232,7 +250,7 @@ class Offloader:
                 if (delay := self.pool.below.delay(record.nbytes)) > clock.lead() / 2:
                     break
                 clock.hold_up(delay)
-                swapper.start_download(record, clock.download(record.nbytes))
+                self.start_download(record)
                 missing -= record.nbytes
         self._idle_until = idle_until
 

@@ -1,7 +1,6 @@
 """What the dispatcher needs to know about an op, worked out once from its schema."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -9,16 +8,18 @@ import torch
 from torch import Tensor
 
 from ..ops.aten import pointwise
-from ..ops.registry import LAST_RESORT, RULES, Rule, aten
+from ..ops.registry import LAST_RESORT, RULES, Rule
 from . import torch_private
 from .storage_record import StorageRecord
-from .storage_table import StorageTable
+from .storage_table import StorageTable, parts_of
 
 _CPU = torch.device("cpu")
 _is_virtual, _requires_grad = attrgetter("is_virtual"), attrgetter("requires_grad")
 # They alias their input without saying so, or only look at its shape.
 _READ_NOTHING = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"}
 _NOT_JUST_VIEWS = {"resize", "resize_as", "set", "lift_fresh"}
+_REDIRECTED = {"convolution", "_convolution", "to_mkldnn"}  # Other ops may stand in for these.
+_LAYERS = {"convolution", "mm", "addmm"}
 _NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _STATISTICS_MERGERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 _STATISTICS_WRITERS = _NORMS | _STATISTICS_MERGERS | {"batch_norm_update_stats"}
@@ -37,13 +38,6 @@ READ_BY_POINTER = {
     **{f"{layer}.data": (1,) for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
 CONSTANTS = {int, float, bool, type(None)}
-_SPARSE_PARTS = {
-    torch.sparse_coo: ("_values", "_indices"),
-    torch.sparse_csr: ("values", "crow_indices", "col_indices"),
-    torch.sparse_bsr: ("values", "crow_indices", "col_indices"),
-    torch.sparse_csc: ("values", "ccol_indices", "row_indices"),
-    torch.sparse_bsc: ("values", "ccol_indices", "row_indices"),
-}
 _RNG_OPS = {
     "rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "uniform", "normal",
     "random", "bernoulli", "native_dropout",
@@ -98,6 +92,16 @@ class OpInfo:
         self.is_repeatable = not self.written or self.is_pointwise or self.is_norm or self.is_rng
         self.rule, self.last_resort = self._rule(f"{namespace}::{self.name}")
         self.is_composite = self.rule is None and torch_private.is_composite(op)
+        self.is_redirected = self.is_composite or name in _REDIRECTED
+        self.is_layer = self.name in _LAYERS
+        # Whether the kernel can just be called if its operands are resident, and again if refused.
+        self.is_simple = name == "_local_scalar_dense" or (
+            namespace == "aten"
+            and self.rule is not None
+            and self.is_repeatable
+            and not (self.is_random or self.is_view or self.merges_statistics)
+            and not any("Tensor" in str(a.type) for a in schema.arguments if a.kwarg_only)
+        )
 
     def _is_pointwise(self) -> bool:
         if self.functional is None or self.name in pointwise.MISTAGGED or self._has_out():
@@ -134,11 +138,17 @@ class OpInfo:
         """Return the tensors that this call writes to."""
         if not self.written or (self.is_norm and not args[5]):
             return []
+        if len(self.written) == 1 and self.in_place and type(args[0]) is Tensor:
+            return with_parts([args[0]])
         found = tensors_in([args[p] if p < len(args) else kwargs.get(n) for p, n in self.written])
         return with_parts(found)
 
 
-info_of = cache(OpInfo)
+INFOS: dict[int, OpInfo] = {}  # by the op's id, since its hash is computed in Python
+
+
+def info_of(op: Any) -> OpInfo:
+    return INFOS.get(id(op)) or INFOS.setdefault(id(op), OpInfo(op))
 
 
 def _functional_name(name: str) -> str:
@@ -218,11 +228,6 @@ def with_parts(tensors: list[Tensor]) -> list[Tensor]:
         if tensor.layout is not torch.strided:
             return tensors + [part for t in tensors for part in parts_of(t)]
     return tensors
-
-
-def parts_of(tensor: Tensor) -> list[Tensor]:
-    """Return the values and indices of a sparse tensor, and nothing for any other."""
-    return [getattr(aten, name)(tensor) for name in _SPARSE_PARTS.get(tensor.layout, ())]
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:

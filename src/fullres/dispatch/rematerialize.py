@@ -1,13 +1,18 @@
 """Drops whole activations, and computes them again when they are needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..memory.oom import InternalOOM
+from ..ops.registry import Unsupported
+from . import torch_private
 from .materialize import Materializer
-from .replay import Recipe, ReplayLog, run_recipe
+from .op_info import OpCall
+from .replay import Recipe, Replay, ReplayLog, run_recipe
 from .storage_record import State, StorageRecord
 from .swap import install
 
+Deferring = Callable[[OpCall], Any]  # It returns lazy results, or raises `Unsupported`.
 _MOST_DROPS = 3
 _MOST_IN_A_SEGMENT = 48  # storages, which bounds the depth of the recursion in `recompute`
 
@@ -70,18 +75,46 @@ class Rematerializer:
         recipe = self.recipes[record]
         sources = sources_of(recipe)
         self.recompute_all(sources)
+
+        def run(replay: Replay, args: list[Any]) -> Any:
+            if replay.workspace:
+                self.pool.leave_workspace(replay.nbytes, replay.workspace, ())
+            return replay.info.kernel(*args, **replay.kwargs)
+
         with self.storages.locked(sources):
             if virtual := [source for source in sources if source.is_virtual]:
                 self.materialize(virtual)
+            workspace = max([replay.workspace for replay in recipe.replays])
+            if (wanted := recipe.peak + max(0, workspace - self.pool.overdraft)) > self.pool.room:
+                self.pool.make_room(wanted)
             if recipe.peak > self.pool.room and not self.pool.make_room(recipe.peak):
                 raise InternalOOM(recipe.at_once)
-            memory = self.pool.retrying(lambda: run_recipe(recipe))
+            memory = self.pool.retrying(lambda: run_recipe(recipe, run))
         self.storages.touch(sources)
         install(self.storages, record, memory)
         self.recomputed_bytes += record.nbytes
         self.clock.run_kernel(recipe.seconds)
         self.timers.recomputing += recipe.seconds  # by the cost model, as the host only queues it
         self.discard(record)
+
+    def make_lazy(self, record: StorageRecord, deferring: Deferring) -> bool:
+        """Give a dropped storage a node, for tiles to compute, unless an op of it has no rule."""
+
+        def run(replay: Replay, args: list[Any]) -> Any:
+            return deferring(OpCall(replay.info, tuple(args), replay.kwargs))
+
+        try:
+            memory = run_recipe(self.recipes[record], run)
+        except Unsupported:
+            return False
+        result = self.storages.records.get(torch_private.key_of(memory))
+        if result is None or result.node is None:
+            install(self.storages, record, memory)
+        else:
+            record.view, record.dtype = result.view, result.dtype
+            record.move_to(State.LAZY, result.node)
+        self.discard(record)
+        return True
 
     def recompute_all(self, records: Sequence[StorageRecord]) -> None:
         """Compute the dropped ones. To make room for each other, they can be swapped only.

@@ -9,7 +9,7 @@ brings the dropped storage back first.
 Here autograd keeps `c` and `n1`. To drop `n1`, hold `c` and replay two ops: `n0` was overwritten.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from itertools import count
@@ -20,17 +20,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..ir.tiles import storage_of
+from ..planner.step_plan import LONGEST_RECIPE
 from ..sizes import MIB
 from . import torch_private
 from .flags import Flags, current_flags
+from .footprint import workspace_of
 from .op_info import CONSTANTS, OpCall, OpInfo, info_of, tensors_in
 from .storage_record import StorageRecord
 from .storage_table import StorageTable
 from .swap import bytes_in
 
-_LONGEST_RECIPE = 12  # ops
 _GENERATION = 256  # ops. No recipe reaches into an earlier one through a dead storage.
-_LARGEST_COPY = MIB  # A larger one could never move, and would pin one of the allocator's segments.
 # Beside pointwise ops, those that give the same values at every call, up to rounding.
 _REPEATABLE = (
     "convolution", "mm", "addmm", "bmm", "baddbmm", "native_batch_norm", "cudnn_batch_norm",
@@ -84,11 +84,16 @@ class Operand(NamedTuple):
 class Replay:
     """One call of an op, with an `Operand` for each tensor."""
 
-    __slots__ = "args", "flags", "info", "kwargs", "nbytes", "operands", "seconds", "serial"
+    __slots__ = (
+        "args", "flags", "info", "kwargs", "nbytes", "operands", "position", "seconds", "serial",
+        "workspace",
+    )  # fmt: skip
 
     def __init__(self, call: OpCall, nbytes: int, seconds: float, flags: Flags | None) -> None:
         self.info, self.kwargs, self.flags = call.info, call.kwargs, flags
         self.nbytes, self.seconds, self.serial = nbytes, seconds, next(_serials)
+        self.position: int | None = None  # in a step that follows a plan
+        self.workspace = 0
         self.args: list[Any] = []
         self.operands: list[Version] = []
 
@@ -115,17 +120,24 @@ class ReplayLog:
     def __init__(self, storages: StorageTable) -> None:
         self.storages = storages
         self.versions: dict[StorageRecord, Version] = {}
+        self.position: int | None = None  # of the running op, in a step that follows a plan
         self._small: WeakValueDictionary[int, Version] = WeakValueDictionary()  # held by replays
 
     def begin(self, call: OpCall, nbytes: int, flops: int, seconds: float) -> Replay | None:
         """Note the operands of an op that is about to run, unless it cannot be run again."""
         return self._record(call, nbytes, flops, seconds) if _is_repeatable(call.info) else None
 
+    def can_replay(self, call: OpCall, nbytes: int) -> bool:
+        """Return whether `begin` would most likely record such a call."""
+        exposed = [r.nbytes for r in call.records if self.storages.may_change_unseen(r)]
+        return _is_repeatable(call.info) and max(exposed, default=0) <= _largest_copy(nbytes)
+
     def _record(self, call: OpCall, nbytes: int, flops: int, seconds: float) -> Replay | None:
         # Other ops depend on no setting, unless the default type gives that of their result.
         plain = not flops and call.tensors and call.tensors[0].is_floating_point()
         replay = Replay(call, nbytes, seconds, None if plain else current_flags())
-        args = call.args
+        replay.position, args = self.position, call.args
+        replay.workspace = workspace_of(call, self.storages.pool) if flops else 0
         if call.info.is_norm and args[5]:  # the running statistics must be updated only once
             args = (*args[:3], None, None, *args[5:])
         try:
@@ -152,8 +164,7 @@ class ReplayLog:
 
     def keep_bits(self, call: OpCall) -> None:
         """Rule out dropping the operands of an op in which its result may be looked for."""
-        name = call.info.name
-        if name in _COMPARING or (name.startswith("max_pool") and _finds_peaks(call.args)):
+        if compares_bits(call):
             for record in call.records:
                 self.forbid(record)
 
@@ -171,7 +182,7 @@ class ReplayLog:
         """Return the present version of a storage. One that has grown large may have two."""
         key = torch_private.storage_key(tensor)
         record = self.storages.records.get(key)
-        found = record and self.versions.get(record), self._small.get(key)
+        found = record and self.versions.get(record), self._small.get(key) if self._small else None
         return [version for version in found if version]
 
     def retire(self, version: Version) -> None:
@@ -181,7 +192,8 @@ class ReplayLog:
         elif version.small is not None:
             del self._small[torch_private.key_of(version.small)]
         version.record = version.small = None
-        if (replay := version.replay) is not None:  # Or a loop would chain its ops without end.
+        replay = version.replay
+        if replay and replay.position is None:  # Or a loop would chain its ops without end.
             first = replay.serial - replay.serial % _GENERATION
             if any(v.replay and v.replay.serial < first for v in replay.operands):
                 version.replay = None
@@ -193,17 +205,21 @@ class ReplayLog:
             if not version.dependants:
                 self.retire(version)
 
-    def recipe(self, record: StorageRecord) -> Recipe | None:
-        """Return how to compute a storage from storages that exist, if a few ops will do."""
+    def recipe(self, record: StorageRecord, through: Container[int | None] = ()) -> Recipe | None:
+        """Return how to compute a storage from storages that exist, if a few ops will do.
+
+        The ops at the positions `through` are replayed even if their results still exist.
+        """
         version = self.versions.get(record)
         if version is None or version.replay is None:
             return None
         replays, sources, temporaries = [version.replay], dict[Version, None](), {}
         for replay in replays:
             for operand in replay.operands:
-                if operand.small is not None or (operand.record and operand.record.storage()):
+                exists = operand.small is not None or (operand.record and operand.record.storage())
+                if exists and not (operand.replay and operand.replay.position in through):
                     sources[operand] = None
-                elif operand.replay is None or len(replays) > _LONGEST_RECIPE:
+                elif operand.replay is None or len(replays) > LONGEST_RECIPE:
                     return None
                 else:
                     temporaries[operand] = operand.replay
@@ -239,7 +255,7 @@ class ReplayLog:
                 return version
             if not storages.may_change_unseen(record):
                 return self.versions.setdefault(record, Version(record))
-            if record.is_virtual or record.nbytes > min(_LARGEST_COPY, replay.nbytes // 16):
+            if record.is_virtual or record.nbytes > _largest_copy(replay.nbytes):
                 raise _NotRepeatable
         elif (version := self._small.get(key)) is not None:
             return version
@@ -259,47 +275,56 @@ class ReplayLog:
         return version
 
 
-def _finds_peaks(args: Sequence[Any]) -> bool:
-    """Return whether a max pool has strides of one, as in `heat == max_pool2d(heat, 3, 1, 1)`."""
-    return len(args) > 2 and set(args[2]) == {1}
+def compares_bits(call: OpCall) -> bool:
+    """A max pool with strides of one finds peaks, as in `heat == max_pool2d(heat, 3, 1, 1)`."""
+    name = call.info.name
+    if name.startswith("max_pool") and "backward" not in name:
+        return len(call.args) > 2 and set(call.args[2]) == {1}
+    return name in _COMPARING
+
+
+def _largest_copy(result: int) -> int:
+    """Return the size up to which an operand that might change unseen is copied.
+
+    Above 1 MiB a copy, which can never move, would pin one of the allocator's large segments.
+    """
+    return min(MIB, result // 16)
 
 
 class _NotRepeatable(Exception):
     pass
 
 
-def run_recipe(recipe: Recipe) -> UntypedStorage:
-    """Return a new storage with the recipe's result. Its sources must be resident."""
+def run_recipe(recipe: Recipe, run: Callable[[Replay, list[Any]], Any]) -> UntypedStorage:
+    """Return a new storage with the recipe's result. `run` calls each op on its arguments."""
     memory: dict[Version, Any] = {
         source: source.record.storage() if source.record else source.small
         for source in recipe.sources
     }
     last = {operand: replay for replay in recipe.replays for operand in replay.operands}
     for replay in recipe.replays[:-1]:
-        results = _run(replay, memory)
+        results = _run(replay, memory, run)
         for version, maker in recipe.temporaries:
             if maker is replay:
                 memory[version] = results[version.result]
             elif last[version] is replay:
                 del memory[version]
         del results
-    return _run(recipe.replays[-1], memory)[recipe.result]
+    return _run(recipe.replays[-1], memory, run)[recipe.result]
 
 
-def _run(replay: Replay, memory: dict[Version, Any]) -> list[Any]:
+def _run(replay: Replay, memory: dict[Version, Any], run: Callable[..., Any]) -> list[Any]:
     """Return the storage of each result."""
     args = [a if type(a) in CONSTANTS else _tensor(a, memory) for a in replay.args]
     with replay.flags() if replay.flags else nullcontext():
-        returned = replay.info.kernel(*args, **replay.kwargs)
+        returned = run(replay, args)
     results = (returned,) if isinstance(returned, Tensor) else returned
     return [None if result is None else storage_of(result) for result in results]
 
 
 def _tensor(argument: Any, memory: dict[Version, Any]) -> Any:
     if type(argument) is Operand:
-        storage = memory[argument.version]
-        tensor = torch.empty(0, dtype=argument.dtype, device=storage.device)
-        return tensor.set_(storage, *argument[2:])
+        return torch_private.tensor_on(memory[argument.version], *argument[1:])
     if type(argument) is list and argument and type(argument[0]) is not int:
         return [_tensor(item, memory) for item in argument]
     return argument

@@ -29,9 +29,8 @@ class Router(ABC):
     def prefers_tiles(self, call: OpCall, prediction: Prediction) -> bool:
         """Return whether a declined call on the budget's device should go through its rule."""
 
-    @abstractmethod
-    def end_backward(self, backward_pass: int) -> None:
-        """Draw the lessons of a backward pass that has just ended."""
+    def end_backward(self, backward_pass: int) -> None:  # noqa: B027
+        """Adapt the policy to a backward pass that has just ended."""
 
     @property
     def replayed_bytes(self) -> int:

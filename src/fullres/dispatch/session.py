@@ -25,7 +25,8 @@ from .dispatcher import SMALLEST_LIMIT, Engine
 from .handover import Handover
 from .live_tensors import LiveStorage, live_storages
 from .observer import Observer
-from .op_info import READ_BY_POINTER, OpCall, info_of
+from .op_info import INFOS, READ_BY_POINTER, OpCall, OpInfo, info_of
+from .routing import NOT_RUN
 
 _CONVOLUTION = torch.ops.aten.convolution.default
 
@@ -138,20 +139,12 @@ class Session:
             return op(*args, **kwargs)
         if types and not all(map(torch_private.is_plain_type, types)):
             return NotImplemented
-        if op is torch_private.INNER_CONVOLUTION:  # A traced model calls this one.
-            op, args = _CONVOLUTION, args[:9]
-        elif op is _CONVOLUTION and torch_private.is_tracing():
-            return self.mode.call_traced(args)
-        info = info_of(op)
-        if info.is_composite:
-            with self.sizes_in_memory(op, args) as resident:
-                return self.mode.call_composite(op, resident, kwargs)
-        engine = self.engine
-        if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(
-            args[0], engine.storages if engine else None
-        ):
-            with self.mode.pushed():
-                return mkldnn.converted(*args)
+        info, engine = INFOS.get(id(op)) or info_of(op), self.engine
+        if info.is_redirected:
+            if op is torch_private.INNER_CONVOLUTION:  # A traced model calls this one.
+                info, args = info_of(_CONVOLUTION), args[:9]
+            elif (returned := self._redirect(info, args, kwargs)) is not NOT_RUN:
+                return returned
         if info.is_view and (
             torch_private.CAN_SWAP
             or not (standby.engines or (engine and engine.storages.virtual_bytes))
@@ -161,20 +154,10 @@ class Session:
             with self._lock:
                 self._depth += 1
                 try:
-                    call = OpCall(info, args, kwargs)
-                    if not engine or call.device != engine.device:
-                        if device := self._selection.choose(call):
-                            self._bind(device)
-                        engine = self.engine
-                    if standby.engines and standby.is_involved(call):
-                        return standby.run(call, engine)
-                    if engine is None:
-                        return call.run(args)
-                    if info.is_view:
-                        view = torch210_views.view(engine.storages, call)
-                        if view is not NotImplemented:
-                            return view
-                    return engine.run(call)
+                    if engine is None or engine.steps is None or info.is_view:
+                        return self._run(OpCall(info, args, kwargs))
+                    in_file = standby.engines and standby.is_involved(OpCall(info, args, kwargs))
+                    return engine.steps.run(info, args, kwargs, self._run, not in_file)
                 finally:
                     self._depth -= 1
         except KeyboardInterrupt as interrupt:  # The engine's frames would bury the user's.
@@ -182,6 +165,36 @@ class Session:
         finally:
             if _postponed:
                 _run_postponed()
+
+    def _redirect(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the ops that stand in for this one, or return `NOT_RUN` if none do."""
+        op, engine = info.op, self.engine
+        if op is _CONVOLUTION and torch_private.is_tracing():
+            return self.mode.call_traced(args)
+        if info.is_composite:
+            with self.sizes_in_memory(op, args) as resident:
+                return self.mode.call_composite(op, resident, kwargs)
+        if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(args[0], engine and engine.storages):
+            with self.mode.pushed():
+                return mkldnn.converted(*args)
+        return NOT_RUN
+
+    def _run(self, call: OpCall) -> Any:
+        """Run an op the general way, on whichever engine holds its operands."""
+        engine = self.engine
+        if not engine or call.device != engine.device:
+            if device := self._selection.choose(call):
+                self._bind(device)
+            engine = self.engine
+        if standby.engines and standby.is_involved(call):
+            return standby.run(call, engine)
+        if engine is None:
+            return call.run(call.args)
+        if call.info.is_view:
+            view = torch210_views.view(engine.storages, call)
+            if view is not NotImplemented:
+                return view
+        return engine.run(call)
 
     @contextmanager
     def working(self, what: str) -> Iterator[Engine]:

@@ -30,7 +30,7 @@ _TRANSITIONS = {
     State.MAPPED: (),
     State.LAZY: (State.LAZY, State.RESIDENT, State.MAPPED),
     State.SWAPPED: (State.RESIDENT, State.LAZY),
-    State.DROPPED: (State.RESIDENT,),
+    State.DROPPED: (State.RESIDENT, State.LAZY),
 }
 
 
@@ -70,9 +70,13 @@ class StorageRecord:
             node.holders += 1
         self.state, self.is_virtual, self.node = state, state in _VIRTUAL, node
 
+    @property
+    def is_escaped(self) -> bool:
+        return self.state in (State.ESCAPED, State.MAPPED)
+
     def escape(self) -> None:
         """Note that code which fullres cannot see has the address of this resident storage."""
-        if self.state not in (State.ESCAPED, State.MAPPED):
+        if not self.is_escaped:
             self.move_to(State.ESCAPED)
 
     def tensor(self) -> Tensor:

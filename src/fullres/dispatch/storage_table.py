@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
@@ -18,12 +19,19 @@ from ..memory.mapped_tensor import MappedTensor
 from ..memory.pool import MemoryPool, locked
 from ..ops.primitives.movement import expand
 from ..ops.primitives.strided_view import View, read_as_type, read_view, write_view
-from ..ops.registry import Layout, Unsupported
+from ..ops.registry import Layout, Unsupported, aten
 from ..sizes import KIB
 from . import torch_private
 from .storage_record import State, StorageRecord
 
 TRACKED = 64 * KIB  # smaller storages are left alone
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_values", "_indices"),
+    torch.sparse_csr: ("values", "crow_indices", "col_indices"),
+    torch.sparse_bsr: ("values", "crow_indices", "col_indices"),
+    torch.sparse_csc: ("values", "ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("values", "ccol_indices", "row_indices"),
+}
 
 
 class Offloading(Protocol):
@@ -38,11 +46,8 @@ class Offloading(Protocol):
     def host_copy(self, record: StorageRecord) -> Tensor:
         """Return the bytes of a swapped or dropped storage, in host memory."""
 
-    def needing_more_than(self, nbytes: int) -> list[StorageRecord]:
-        """Return the swapped and dropped storages that cannot come back within that much memory."""
-
-    def cut_into_blocks(self, record: StorageRecord) -> None:
-        """Make a swapped or dropped storage lazy."""
+    def make_all_lazy(self) -> None:
+        """Leave no storage swapped or dropped."""
 
     def collect(self) -> None:
         """Let go of what was kept for storages that have died."""
@@ -80,6 +85,7 @@ class StorageTable:
         self.activations: OrderedDict[int, StorageRecord] = OrderedDict()
         # Storages of any size that code which the mode does not see may write to.
         self.exposed: WeakSet[UntypedStorage] = WeakSet()
+        self.loans: WeakSet[Node] = WeakSet()  # the nodes that have borrowed any storage
         self._adopted: WeakSet[UntypedStorage] = WeakSet()
         self._loaded: set[int] | None = None  # the keys of those that a `torch.load` still holds
 
@@ -119,12 +125,24 @@ class StorageTable:
         nbytes, is_new = storage.nbytes(), torch_private.key_of(storage) not in self.records
         if is_new and nbytes < self.smallest:
             return
-        if is_new and nbytes == tensor.nbytes and tensor.is_contiguous() and storage.resizable():
-            record = self._new_record(storage, activation)  # like nearly every op's result
-            record.nbytes, record.dtype, record.view = nbytes, tensor.dtype, View.of(tensor)
-            self._count(record)
+        is_usual = is_new and nbytes == tensor.nbytes and tensor.is_contiguous()
+        if is_usual and storage.resizable() and self._loaded is None:
+            self.add_result(tensor, nbytes, activation).is_exposed = storage in self.exposed
         else:
             self.track(tensor, activation)
+
+    def add_result(self, tensor: Tensor, nbytes: int, activation: bool) -> StorageRecord:
+        """Do quickly what `notice` does, for a result that is large and on the device."""
+        storage = storage_of(tensor)
+        key = torch_private.key_of(storage)
+        if key in self.records or storage.nbytes() != nbytes:
+            return self.track(tensor, activation)
+        reference = torch_private.storage_ref(storage, partial(self._forget, key))
+        record = self.records[key] = StorageRecord(key, reference, activation)
+        record.nbytes, record.dtype = nbytes, tensor.dtype
+        record.view = View(tuple(tensor.shape), tensor.stride(), 0)
+        self._count(record)
+        return record
 
     def touch(self, records: Iterable[StorageRecord]) -> None:
         """Note that these storages are being used now."""
@@ -177,9 +195,11 @@ class StorageTable:
             record.borrows = WeakValueDictionary()
         if not record.counted and (mapped := self._in_place(distinct)):
             record.borrows[mapped.serial] = mapped  # The next op may find other values there.
+            self.loans.add(mapped)
             return expand(mapped, tensor.shape)
         if (borrow := record.borrows.get(key)) is None:
             borrow = record.borrows[key] = _borrow(distinct)
+            self.loans.add(borrow)
         return expand(borrow, tensor.shape)
 
     def write(self, record: StorageRecord, tensor: Tensor, new: Node) -> None:
@@ -216,11 +236,12 @@ class StorageTable:
                         self.pool, borrow.data, self.tile, spill=not roomy
                     )
                 record.borrows.pop(key, None)
+                self.loans.discard(borrow)
 
     def has_escaped(self, record: StorageRecord) -> bool:
         """Return whether code that the mode does not see may hold the storage's address."""
         storage = record.storage()
-        if storage is None or record.stays or record.state in (State.ESCAPED, State.MAPPED):
+        if storage is None or record.stays or record.is_escaped:
             return True
         if record.is_virtual:
             return False
@@ -238,6 +259,13 @@ class StorageTable:
         for tensor in filter(torch_private.storage_key, tensors):
             self.exposed.add(storage_of(tensor))
             if (record := self.find(tensor)) is not None:
+                record.escape()
+
+    def escape_parts(self, sparse: Tensor) -> None:
+        """Keep the parts of a sparse tensor in place, since its views pass no engine."""
+        for part in parts_of(sparse):
+            self.notice(part, activation=False)
+            if record := self.find(part):
                 record.escape()
 
     def can_move(self, record: StorageRecord, despite_locks: int = 0) -> bool:
@@ -330,14 +358,14 @@ class StorageTable:
 
     def _new_record(self, storage: UntypedStorage, activation: bool) -> StorageRecord:
         key = torch_private.key_of(storage)
-        reference = torch_private.storage_ref(storage, lambda _: self._forget(key))
+        reference = torch_private.storage_ref(storage, partial(self._forget, key))
         record = self.records[key] = StorageRecord(key, reference, activation)
         record.is_exposed = storage in self.exposed
         if self._loaded is not None:
             self._loaded.add(key)
         return record
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: int, reference: object = None) -> None:
         record = self.records.pop(key, None)
         if record is not None:
             self._uncount(record)
@@ -359,6 +387,11 @@ class StorageTable:
             self.nbytes -= record.nbytes
             self.state_bytes -= 0 if record.activation else record.nbytes
             del (self.activations if record.activation else self.state)[record.key]
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """Return the values and indices of a sparse tensor, and nothing for any other."""
+    return [getattr(aten, name)(tensor) for name in _SPARSE_PARTS.get(tensor.layout, ())]
 
 
 def _borrow(tensor: Tensor) -> Node:

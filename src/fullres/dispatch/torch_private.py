@@ -320,6 +320,13 @@ def _setting_readers() -> list[Callable[[], Any]]:
     return [torch.get_default_dtype, *[getattr(_C, f"_get_{name}") for name in names], *precisions]
 
 
+def stream_reader(device: torch.device) -> Callable[[], object]:
+    """Return a quick function whose result tells this thread's current streams apart."""
+    if device.type == "cuda" and hasattr(_C, "_cuda_getCurrentRawStream"):
+        return partial(_C._cuda_getCurrentRawStream, device.index)
+    return object
+
+
 def empty_pinned_cache() -> None:
     """Give the pinned memory that PyTorch keeps for reuse back to the system."""
     if hasattr(_C, "_host_emptyCache"):
@@ -398,6 +405,7 @@ def storage_size(tensor: Tensor) -> int:
 
 
 _storage_address: Any = _C._storage_address
+strided_storage_key = _storage_address  # Quicker than `storage_key`, but raises without one.
 _has_storage = _C._has_storage
 
 
@@ -490,6 +498,20 @@ def _without_memory(layout: Layout, nbytes: int, device: torch.device, refusal: 
     else:  # in PyTorch's own words, and only for a pointer that may be written through
         _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def tensor_on(storage: UntypedStorage, dtype: torch.dtype, offset: Any, *geometry: Any) -> Tensor:
+    """Return a view of a storage that may be virtual, given its offset, shape and strides."""
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    try:
+        if storage.nbytes() or 0 in geometry[0]:  # On older versions a virtual one has no size.
+            return tensor.set_(storage, offset, *geometry)
+    except RuntimeError as error:
+        if not is_refused_read(error):
+            raise
+    with reads_allowed(storage):
+        tensor.set_(storage, 0, (0,), (1,))
+    return reinterpret(tensor, geometry[0], geometry[1], offset)
 
 
 def reinterpret(tensor: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:

@@ -12,16 +12,16 @@ from ..devices.base import Backend
 from ..devices.registry import backend_for
 from ..memory.oom import InternalOOM, is_refusal
 from ..planner.autotune import Autotuner
-from ..planner.step_history import MOST_PER_OP, StepHistory
-from ..planner.step_plan import plan_step
+from ..planner.step_history import MOST_IF_ALL_WHOLE, MOST_PER_OP, StepHistory
 from .compact import Compactor
 from .fallback import reserve_for, run_eagerly
-from .footprint import Footprint, footprint
+from .footprint import Footprint, footprint, workspace_of
 from .materialize import Materializer
 from .meta import Prediction
 from .offload import Offloader
 from .op_info import OpCall
 from .prefetch import Prefetcher
+from .rematerialize import Deferring
 from .routing import NOT_RUN, Router
 from .storage_record import StorageRecord
 from .storage_table import StorageTable
@@ -32,9 +32,13 @@ _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops befor
 
 
 class WholeFirst(Router):
-    def __init__(self, backend: Backend, materializer: Materializer, large: int) -> None:
+    """Owns the reactive choices. In a step that follows a plan, it acts only where that fails."""
+
+    def __init__(
+        self, backend: Backend, materializer: Materializer, large: int, deferring: Deferring
+    ) -> None:
         super().__init__(backend, materializer, large)
-        self.offloader = offloader = Offloader(materializer)
+        self.offloader = offloader = Offloader(materializer, deferring)
         self.prefetcher = Prefetcher(offloader)
         self.compactor = Compactor(offloader, backend.heap) if backend.heap else None
         self.costs, self.clock, self.log = offloader.costs, offloader.clock, offloader.log
@@ -43,6 +47,10 @@ class WholeFirst(Router):
         self._step_pass: int | None = None  # the backward pass whose end is that of the step
         self._will_gather = False  # when the next step begins
         self._was_short = False  # of memory, in any step so far
+        self.is_following = self.logs_next = False  # The plan says which ops to record for replay.
+        self.is_tiling = False  # whether the last step needed tiles
+        self._is_partial = False  # whether the history has missed part of this step
+        self._plan_is_short = False
 
     def try_eagerly(self, call: OpCall, backward_pass: int) -> Any:
         if backward_pass < 0:
@@ -77,28 +85,52 @@ class WholeFirst(Router):
     def prefers_tiles(self, call: OpCall, prediction: Prediction) -> bool:
         return True
 
-    def end_backward(self, backward_pass: int) -> None:
-        if backward_pass != self._step_pass:
-            return
+    def ends_step(self, backward_pass: int) -> bool:
+        return backward_pass == self._step_pass
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the allocator has its large segment, or will get none."""
+        return self.compactor is None or self.compactor.heap.is_stranded(self.pool.probe.capacity())
+
+    def begin_step(self) -> None:
+        if self._will_gather and self.compactor:
+            self._will_gather = False
+            self.compactor.gather()  # now that the optimiser has its state, and little else lives
+
+    def prepare(self, host_bytes: int, is_short: bool) -> None:
+        """Get ready to follow a plan that swaps that much."""
+        self._read_capacity()
+        self.offloader.largest_whole = int(self._capacity * MOST_IF_ALL_WHOLE)
+        self._plan_is_short = is_short
+        self.pool.below.prepare(host_bytes, _LONGEST_PINNING)
+
+    def skip_lessons(self) -> None:
+        """Note that the history has not seen the step so far."""
+        self._is_partial = True
+
+    def end_step(self) -> None:
         self._ops, self._step_pass = 0, -1  # until the next op of a forward pass
         self.offloader.end_step()
         made, lap = self.history.made, self.clock.lap()
-        step = self.history.end_step(self._capacity)
-        if (missing := step.peak - self._capacity) > 0:
-            if self.history.needs_tiles(self._capacity):
+        if self.is_following or self._is_partial:
+            is_short, is_ample = self.under_pressure, self.is_following and not self._plan_is_short
+            self.history.forget_step()
+        else:
+            missing = self.history.end_step(self._capacity) - self._capacity
+            is_short, is_ample = missing > 0, 8 * missing < -self._capacity
+            self.is_tiling = is_short and self.history.needs_tiles(self._capacity)
+            if self.is_tiling:
                 self.autotuner.end_step(made, lap)
-            plan = plan_step(step, self._capacity, self.costs.rates(), is_asynchronous=True)
-            # The host is idle now, while the device works through the backward pass. A second
-            # such step shows a loop, in which pinning pays even if the device must wait for it.
-            seconds = _LONGEST_PINNING if self._was_short else self.clock.lead() / 2
-            self.pool.below.prepare(0 if plan.is_tiled else plan.swapped, seconds)
+        self.is_following = self._is_partial = False
+        if is_ample and self.under_pressure:
+            self.leave_pressure()
+            self.pool.headroom = 0
+        elif is_short:
             self._was_short = True
             if self.compactor:
                 self.compactor.end_step()
                 self._will_gather = self.compactor.heap.would_help(self.pool.limit)
-        elif self.under_pressure and 8 * missing < -self._capacity:
-            self.leave_pressure()
-            self.pool.headroom = 0
 
     @property
     def replayed_bytes(self) -> int:
@@ -120,23 +152,22 @@ class WholeFirst(Router):
     def _read_capacity(self) -> None:
         self.pool.measure()
         self._capacity = self.pool.capacity
-        self.offloader.largest_whole = self.history.largest_whole(self._capacity)
+        if not self.is_following:
+            self.offloader.largest_whole = self.history.largest_whole(self._capacity)
 
     def _run(self, call: OpCall, cost: Footprint, in_backward: bool) -> Any:
         storages, offloader, (nbytes, flops) = self.storages, self.offloader, cost
         if offloader.dead:
             offloader.collect()
         recording = not in_backward and torch.is_grad_enabled()
-        if self._will_gather and recording and flops and self.compactor:
-            self._will_gather = False
-            self.compactor.gather()  # now that the optimiser has its state, and little else lives
-            call.locate(storages)
         traffic, largest = nbytes, 0 if call.info.is_foreach else nbytes
         for record in call.records:
             traffic += record.nbytes
             if record.nbytes > largest:
                 largest = record.nbytes
-        crowded = bool(call.virtual) or nbytes > self.pool.room
+        workspace = workspace_of(call, self.pool) if flops else 0
+        beyond_slack = max(0, workspace - self.pool.overdraft)
+        crowded = bool(call.virtual) or nbytes + beyond_slack > self.pool.room
         whole = not (crowded or self.under_pressure) or self._suits(call, largest, traffic)
         storages.position += traffic // 2
         storages.touch(call.records)
@@ -144,14 +175,16 @@ class WholeFirst(Router):
             self.enter_pressure()
             offloader.only_reading = True  # a write comes later, with the operands locked
             try:
-                self._make_room(call, nbytes)
+                self._make_room(call, nbytes, beyond_slack)
             except torch.OutOfMemoryError:  # the op has not run, so it can still go another way
                 raise InternalOOM(traffic) from None
             finally:
                 offloader.only_reading = False
         seconds = self.costs.seconds(traffic, flops, call.tensors[0].dtype if flops else None)
         alive, logs = storages.nbytes + storages.virtual_bytes, False
-        if in_backward:
+        if self.is_following:
+            logs = self.logs_next
+        elif in_backward:
             rise = self.history.add_backward(alive + nbytes, largest, traffic)
             if offloader.swapper.handles and whole:
                 self.prefetcher.run(nbytes, 2 * largest if rise is None else rise)
@@ -159,6 +192,8 @@ class WholeFirst(Router):
             logs = self._plan(alive, nbytes, seconds if whole else _TILING_SLOWDOWN * seconds)
         if not whole:
             return NOT_RUN
+        if workspace and self.under_pressure:
+            self.pool.leave_workspace(nbytes, workspace, call.records)
         replay = self.log.begin(call, nbytes, flops, seconds + self.costs.launch) if logs else None
         if call.info.written or call.info.is_collective:
             with storages.locked(call.records):
@@ -191,7 +226,7 @@ class WholeFirst(Router):
         offloader, capacity = self.offloader, self._capacity
         if self._was_short and not self.history.made:
             self.history.tiles_more = self.autotuner.begin_step()
-        peak = self.history.add_forward(nbytes, alive, seconds)
+        peak = self.history.add_forward(nbytes, alive)
         offloader.largest_whole = self.history.largest_whole(capacity)
         expected = alive + capacity // 4 if peak is None else peak
         gone = self.storages.virtual_bytes + offloader.swapper.downloaded_bytes
@@ -202,12 +237,14 @@ class WholeFirst(Router):
             offloader.download(missing, seconds, youngest=capacity // 2 - (expected - alive))
         return peak is None or 8 * peak > 7 * capacity
 
-    def _make_room(self, call: OpCall, nbytes: int) -> None:
+    def _make_room(self, call: OpCall, nbytes: int, workspace: int) -> None:
         if call.virtual:
             self.offloader.remat.recompute_all(call.records)
         with self.storages.locked(call.records):
             if virtual := [record for record in call.records if record.is_virtual]:
                 self.materializer.materialize(virtual)
+            if nbytes + workspace > self.pool.room and workspace:
+                self.pool.make_room(nbytes + workspace)  # if it can
             short = nbytes > self.pool.room and not self.pool.make_room(nbytes)
             if short and nbytes >= self.storages.smallest:
                 raise InternalOOM(nbytes)

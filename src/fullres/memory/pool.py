@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 from typing import Protocol, TypeVar
 
 import torch
@@ -87,8 +88,9 @@ class MemoryPool(Blocks):
         self.probe, self.other = probe, 0
         self.spilled, self.fetched, self.waited = 0, 0, 0.0
         self.spilled_by.clear()
-        # Given a refusal's message and the op's operands, this tries to clear one range for it.
-        self.defragment: Callable[[str, Sequence[object]], bool] = lambda refusal, operands: False
+        # Given a refusal's message and the op's operands, this tries to clear one range for it, at
+        # no more than the cost of swapping so many bytes.
+        self.defragment: Callable[[str, Sequence[object], float], bool] = lambda *request: False
         self.on_refusal: Callable[[], None] = lambda: None
         self.before_eviction: Callable[[], None] = lambda: None
         # Grows with each trim. Idle blocks give way to it: spilling one costs less than the faults.
@@ -181,13 +183,30 @@ class MemoryPool(Blocks):
             self.before_eviction()
             held = self.held
             with locked(operands):
-                if attempt < _MOST_COMPACTIONS and self.defragment(refusal, operands):
+                if attempt < _MOST_COMPACTIONS and self.defragment(refusal, operands, inf):
                     continue
                 self._free(self.limit // shares[0])
             shares = shares[1:]
             if self.held >= held or not shares:
                 break
         return allocate()
+
+    def reserve(self, *sizes: int) -> None:
+        """Allocate these sizes and free them, so that a refusal comes now and not in a kernel."""
+        held = [torch.UntypedStorage(size, device=self.device) for size in sizes]
+        del held
+
+    def leave_workspace(self, results: int, workspace: int, operands: Sequence[Lockable]) -> None:
+        """See to it, if that costs little, that a kernel gets a workspace beside its results."""
+        for _ in range(_MOST_COMPACTIONS if 2 * workspace > self.overdraft else 0):
+            try:
+                return self.reserve(results, workspace)
+            except torch.OutOfMemoryError as error:
+                refusal = str(error)
+            self.before_eviction()
+            with locked(operands):
+                if not self.defragment(refusal, operands, 3 * (results + workspace)):
+                    return
 
     def spill(self, block: Block) -> None:
         """Free this very block's memory."""

@@ -11,7 +11,7 @@ from ..ir.traversal import largest_operand
 from ..memory.pool import MemoryPool
 from .clock import Clock
 from .remat import Prices
-from .step_plan import EXPOSED, POINTWISE_PASSES
+from .tiled_step import EXPOSED, POINTWISE_PASSES
 
 # FLOPs per byte. Such a kernel gains little from the cache, and loses much on a thin tile, so its
 # halo may come on top of the tile size.

@@ -3,13 +3,11 @@
 from itertools import accumulate
 from math import inf
 
-from .step_plan import StepCost
-
 _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
 # Shares of the capacity. Where some ops run in tiles, their large neighbours had better do so too,
 # since each change between tiles and a whole tensor copies that tensor and evicts others for it.
 MOST_PER_OP = 4 / 5  # all the tensors of an op that runs whole
-_MOST_IF_ALL_WHOLE = 0.45  # one of those tensors, in a step that needs no tiles
+MOST_IF_ALL_WHOLE = 0.45  # one of those tensors, in a step that needs no tiles
 _MOST_BESIDE_TILES = 1 / 4  # and in a step that does
 _MOST_IF_CROWDED = 1 / 10  # and where the autotuner asks for more tiles
 
@@ -28,7 +26,7 @@ class StepHistory:
         self._made: list[int] = []  # the running total of bytes, after each op of the forward pass
         self._alive: list[int] = []  # at each op of the backward pass
         self._start = self._most = 0
-        self._seconds, self._scale = 0.0, 1.0
+        self._scale = 1.0
         self._last_made: list[int] = []
         self._last_rises: list[int] = []
         self._last_growth = self._least = 0
@@ -48,11 +46,11 @@ class StepHistory:
     def largest_whole(self, capacity: int) -> int:
         """Return the size of the largest tensor that ops should take whole."""
         if not self.needs_tiles(capacity):
-            return int(capacity * _MOST_IF_ALL_WHOLE)
+            return int(capacity * MOST_IF_ALL_WHOLE)
         most = _MOST_IF_CROWDED if self.tiles_more else _MOST_BESIDE_TILES
         return int(capacity * min(most, self._share_beside_tiles))
 
-    def add_forward(self, nbytes: int, alive: int, seconds: float) -> int | None:
+    def add_forward(self, nbytes: int, alive: int) -> int | None:
         """Note an op that makes `nbytes` beside `alive` bytes, and return the expected peak."""
         made, last = self._made, self._last_made
         if len(made) == _LONGEST:
@@ -60,7 +58,6 @@ class StepHistory:
         if not made:
             self._start, self._most = alive, 0
         made.append(total := nbytes + (made[-1] if made else 1))
-        self._seconds += seconds
         if alive + nbytes > self._most:
             self._most = alive + nbytes
         if last:
@@ -80,10 +77,10 @@ class StepHistory:
         self._alive.append(alive)
         return int(self._scale * self._last_rises[place]) if place < len(self._last_rises) else None
 
-    def end_step(self, capacity: int) -> StepCost:
-        """Return what the step would have cost plainly, and keep its course for the next one."""
+    def end_step(self, capacity: int) -> int:
+        """Return the step's peak, and keep its course for the next one."""
         largest = max([n for n, _ in self._working_sets], default=0)
-        peak, seconds = max([self._most, *self._alive]), self._seconds
+        peak = max([self._most, *self._alive])
         if self._made:
             backwards = self._alive[::-1]
             highs = accumulate(backwards, max)
@@ -92,9 +89,11 @@ class StepHistory:
             # Whole tensors beat tiles only while all that the next few ops use stays resident.
             crowding = [n for n, held in self._working_sets if min(8 * n, held) > capacity > 0]
             self._share_beside_tiles = min([0.9 * n / capacity for n in crowding], default=inf)
-            self._all_whole_in = max(largest / _MOST_IF_ALL_WHOLE, self._widest / MOST_PER_OP)
+            self._all_whole_in = max(largest / MOST_IF_ALL_WHOLE, self._widest / MOST_PER_OP)
             self._scale = 1.0
-        self._widest = 0
-        self._made, self._alive, self._working_sets, self._seconds = [], [], [], 0.0
-        # The backward pass takes about twice as long. Which tensors are cheap is not known here.
-        return StepCost(peak, peak, largest, seconds, 3 * seconds)
+        self.forget_step()
+        return peak
+
+    def forget_step(self) -> None:
+        """Begin anew, without learning from a step of which only a part was seen."""
+        self._made, self._alive, self._working_sets, self._widest = [], [], [], 0

@@ -13,6 +13,7 @@ import mmap
 import sys
 import warnings
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -123,12 +124,11 @@ class Host:
             self._grow()
 
     def write(self, data: Tensor) -> tuple[HostHandle, StreamCopy]:
-        streams, runs = self.streams, self._take(len(data))
+        streams, runs = self.streams, self._take(data.nbytes)
         self._after_kernels(streams.down)
-        pieces = self._pieces(runs, len(data))
-        for piece, part in zip(pieces, data.split([len(piece) for piece in pieces])):
+        for piece, part in self._pairs(runs, data):
             streams.copy(streams.down, piece, part)
-        handle = HostHandle(len(data), runs, streams.record(streams.down))
+        handle = HostHandle(data.nbytes, runs, streams.record(streams.down))
         self._handles[handle] = None
         self._in_use += handle.nbytes
         return handle, StreamCopy(streams, handle.last_copy)
@@ -146,8 +146,7 @@ class Host:
                 self.extents.give(runs)
                 raise
         self._after_kernels(streams.up)
-        pieces = self._pieces(runs, handle.nbytes)
-        for piece, part in zip(pieces, into.split([len(piece) for piece in pieces])):
+        for piece, part in self._pairs(runs, into):
             streams.copy(streams.up, part, piece)
         handle.last_copy = streams.record(streams.up)
         if not handle.runs:
@@ -274,6 +273,11 @@ class Host:
             slab = _pageable(self.slab)
         self.slabs.append(slab)
         self.extents.grow(self.slab)
+
+    def _pairs(self, runs: list[Interval], data: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+        """Pair each piece of a slab with its part of a flat tensor."""
+        pieces = self._pieces(runs, data.nbytes)
+        return zip(pieces, data.split([p.nbytes for p in pieces]) if len(pieces) > 1 else [data])
 
     def _pieces(self, runs: list[Interval], nbytes: int) -> list[Tensor]:
         pieces = []

@@ -8,7 +8,7 @@ from ...errors import UsageError
 from ...ir.box import ceil_div
 from ...memory.host_memory import host_memory
 from ...memory.tiers.spill_dir import SpillDir
-from ...planner.step_plan import StepCost, plan_step
+from ...planner.tiled_step import tiled_seconds
 from ...sizes import GIB, MIB, Size, format_size, parse_size
 from .profile import Profile
 from .result import Estimate, Forecast
@@ -122,8 +122,9 @@ def forecast(profile: Profile, question: Question, limit: int) -> Forecast:
         if on_card:  # what host memory cannot hold crosses the bus too
             rates = rates._replace(bus=1 / (1 / rates.bus + (1 - host / spill) / TYPICAL_DISK))
         seconds = max(profile.flops / rates.flops + profile.touched / rates.memory, 1e-9)
-        step = StepCost(profile.peak, profile.stored, profile.largest, seconds / 3, seconds)
-        slowdown = plan_step(step, limit * 7 // 8, rates, on_card).seconds / seconds
+        capacity = limit * 7 // 8
+        slowdown = tiled_seconds(profile.peak, profile.stored, seconds, capacity, rates, on_card)
+        slowdown /= seconds
     return Forecast(
         budget_bytes=limit,
         fits=limit >= smallest_budget(profile, on_card),
