@@ -29,6 +29,7 @@ from .compat import (
     scalar_reads,
     serialization,
     signals,
+    steps,
     storage_objects,
     threads,
     torch_compile,
@@ -72,7 +73,6 @@ _FOR_VIRTUAL_TENSORS = (
     cpp_extensions.guarding_extensions,
     triton_kernels.lending_arguments,
     torch_compile.running_eagerly,
-    torch_compile.saying_so,
     torch_export.outside_the_mode,
     ddp.guarding_the_reducer,
 )
@@ -81,6 +81,7 @@ _IN_A_BUDGET = (
     autograd_thread.on_the_calling_thread,
     recurrent.splitting_batches,
     data_parallel.replicas_in_turn,
+    steps.standing_aside,
 )
 _AFTER_A_BUDGET = (
     after_a_budget.ending_at_a_module,

@@ -1,62 +1,96 @@
+"""Plans for made-up steps, checked by carrying them out on paper."""
+
+import random
+
 import pytest
 
 from fullres.devices.typical import TYPICAL_GPU
-from fullres.planner.step_history import StepHistory
-from fullres.planner.step_plan import StepCost, plan_step
+from fullres.planner.step_plan import Move, plan_step
+from fullres.planner.step_trace import StepOp, StepTrace, TracedStorage
 from fullres.sizes import GIB, MIB
 
-STEP = StepCost(peak=12 * GIB, stored=6 * GIB, largest=256 * MIB, forward_seconds=0.2, seconds=0.6)
+
+def chain(layers, seconds, rng=None):
+    """Each layer is a product and a cheap op, and the backward pass reads both their results."""
+    trace, end = StepTrace(), 4 * layers - 1
+    for position in range(2 * layers):
+        nbytes = (rng.randint(2, 24) if rng else 16) * MIB
+        storage = TracedStorage(nbytes, position, died=end - position)
+        storage.uses = sorted({position, position + 1, end - position})
+        storage.writes = [position]
+        trace.storages.append(storage)
+    for position in range(end + 1):
+        alive = sum(s.nbytes for s in trace.storages if s.born <= position <= s.died)
+        reads = [s for s in trace.storages if position in s.uses[1:]]
+        is_forward, is_product = position < 2 * layers, position % 2 == 0
+        made = trace.storages[position].nbytes if is_forward else 0
+        time = (seconds if is_product else 1e-4) * (2 - is_forward)
+        trace.ops.append(StepOp(time, alive, reads, made, 0, 0 < position < 2 * layers, is_product))
+    return trace
 
 
-def test_a_larger_budget_is_never_slower_and_pays_only_for_what_is_missing():
-    capacities = range(256 * MIB, 13 * GIB, 256 * MIB)
-    plans = [plan_step(STEP, capacity, TYPICAL_GPU, True) for capacity in capacities]
-    assert [plan.seconds for plan in plans] == sorted((p.seconds for p in plans), reverse=True)
-    assert [plan.is_tiled for plan in plans[:4]] == [True, True, True, False]
-    assert {plan.kept + plan.swapped + plan.recomputed for plan in plans} == {STEP.peak}
+def highest_use(trace, plan):
+    """Follow the plan, and fail if an op or a recipe lacks an operand."""
+    away, coming, recipes, highest = set(), set(), {}, 0
+
+    def restore(storage):
+        for position in recipes.pop(storage, ()):
+            for source in trace.ops[position].reads:
+                if source in away and source is not storage:
+                    restore(source)
+        away.discard(storage)
+
+    for position, op in enumerate(trace.ops):
+        for move, storage, replays in plan.actions.get(position, ()):
+            if move in (Move.DROP, Move.SWAP_OUT):
+                away.add(storage)
+                recipes[storage] = replays
+            elif move is Move.UPLOAD:
+                coming.add(storage)
+            elif move is Move.RESTORE:
+                restore(storage)
+        assert away.isdisjoint(op.reads)
+        highest = max(highest, op.growth - sum(s.nbytes for s in away - coming))
+    return highest
 
 
-def test_what_the_bus_carries_during_the_forward_pass_is_free():
-    plan = plan_step(STEP, 10 * GIB, TYPICAL_GPU, True)
-    assert (plan.swapped, plan.recomputed, plan.seconds) == (2 * GIB, 0, STEP.seconds)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_plan_keeps_to_its_room(seed):
+    rng = random.Random(seed)
+    trace = chain(rng.randint(20, 60), rng.choice([2e-4, 1e-3, 1e-2]), rng)
+    room = int(trace.peak * rng.uniform(0.2, 0.9))
+    plan = plan_step(trace, room, TYPICAL_GPU, rng.choice([0, GIB // 4, 64 * GIB]))
+    assert highest_use(trace, plan) <= 1.03 * room
+    assert plan.seconds >= trace.kernel_seconds
 
 
-def run_step(history, size, capacity=10**9, per_op=2):
-    """Make ten activations beside 100 bytes of weights, and return the peaks that were expected."""
-    expected = [history.add_forward(size, 100 + layer * size, 0.01) for layer in range(10)]
-    rises = [history.add_backward(100 + n * size, size, per_op * size) for n in (9, 11, 5, 6, 1)]
-    history.end_step(capacity)
-    return expected, rises
+def test_more_room_is_never_much_slower():
+    trace = chain(40, 1e-3)
+    rooms = range(160 * MIB, trace.peak + 64 * MIB, 48 * MIB)
+    times = [plan_step(trace, room, TYPICAL_GPU, 64 * GIB).seconds for room in rooms]
+    assert all(time <= 1.05 * min(times[: n + 1]) for n, time in enumerate(times))
+    assert times[-1] == pytest.approx(trace.kernel_seconds)
 
 
-@pytest.mark.parametrize("size", [500_000, 1_000_000, 3_000_000])
-def test_a_step_at_a_new_size_is_foreseen_from_its_first_op(size):
-    history = StepHistory()
-    assert run_step(history, 1_000_000) == ([None] * 10, [None] * 5)
-    expected, rises = run_step(history, size)
-    assert expected == pytest.approx([100 + 11 * size] * 10, rel=1e-4)
-    assert rises == pytest.approx([2 * size, 0, size, 0, 0], rel=1e-4)
+def test_copies_that_hide_behind_kernels_are_free_and_cover_only_what_is_missing():
+    trace = chain(40, 1e-2)
+    plan = plan_step(trace, trace.peak - 320 * MIB, TYPICAL_GPU, 64 * GIB)
+    assert (plan.host_bytes, plan.recomputed_bytes) == (320 * MIB, 0)
+    assert plan.seconds == pytest.approx(trace.kernel_seconds)
 
 
-@pytest.mark.parametrize(("per_op", "is_whole"), [(2, True), (3, False)])
-def test_large_tensors_stay_whole_only_if_no_op_needs_tiles(per_op, is_whole):
-    history = StepHistory()
-    run_step(history, GIB, 3 * GIB, per_op)
-    assert (history.largest_whole(3 * GIB) >= GIB) == is_whole
+def test_with_little_ram_recomputing_beats_the_disk():
+    trace = chain(40, 1e-2)
+    plan = plan_step(trace, trace.peak - 320 * MIB, TYPICAL_GPU, 64 * MIB)
+    assert plan.host_bytes <= 64 * MIB < plan.recomputed_bytes
 
 
-@pytest.mark.parametrize(("per_op", "is_whole"), [(2, True), (5, False)])
-def test_only_a_step_in_tiles_takes_more_of_them_when_asked(per_op, is_whole):
-    history = StepHistory()
-    run_step(history, GIB, 5 * GIB, per_op)
-    history.tiles_more = True
-    assert (history.largest_whole(5 * GIB) >= 3 * GIB // 4) == is_whole
-    history.tiles_more = False
-    assert history.largest_whole(5 * GIB) >= 3 * GIB // 4
+def test_a_workspace_gets_room():
+    trace = chain(40, 1e-2)
+    trace.ops[78].workspace = 160 * MIB
+    plan = plan_step(trace, trace.peak, TYPICAL_GPU, 64 * GIB)
+    assert plan.host_bytes == 144 * MIB
 
 
-def test_a_larger_input_changes_to_tiles_at_its_first_op():
-    history = StepHistory()
-    run_step(history, GIB, 3 * GIB)
-    history.add_forward(GIB * 5 // 4, 100, 0.01)
-    assert history.largest_whole(3 * GIB) < GIB
+def test_an_op_that_is_larger_than_the_room_has_no_plan():
+    assert plan_step(chain(10, 1e-3), 24 * MIB, TYPICAL_GPU, 64 * GIB) is None

@@ -86,11 +86,16 @@ def _of_tensor(session: Session, pinning: Any, tensor: Tensor) -> int:
     if _only_compares(sys._getframe()) and tensor.numel():
         if number := _number(session, storage_of(tensor)):
             return number + int(tensor.storage_offset()) * tensor.itemsize
-        return address_of(tensor)
+        return _true_address(tensor)
     if _loan.holds is None or standby.record_of(tensor):
         return pinning(tensor)
     lend(session, "a kernel", [tensor])
-    return address_of(tensor)
+    return _true_address(tensor)
+
+
+def _true_address(tensor: Tensor) -> int:
+    with torch_private.below_the_mode():  # A function mode would call the patched method again.
+        return address_of(tensor)
 
 
 def _of_storage(session: Session, data_ptr: Any, storage: UntypedStorage) -> int:

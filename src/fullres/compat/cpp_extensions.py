@@ -52,6 +52,7 @@ def _call(session: Session, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """
     if session.idle_engine() is None:
         return function(*args, **kwargs)
+    session.step_in("an extension is called")
 
     def resident(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         returned = op(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The engine's observer: it samples memory, tells steps apart, and gives the warnings."""
 
+import logging
 from bisect import bisect
 from threading import get_ident
 from time import perf_counter
@@ -12,6 +13,7 @@ from ..dispatch.dispatcher import Engine
 from ..dispatch.lazy import Built
 from ..dispatch.op_info import OpCall
 from ..ir.node import Node, next_serial
+from ..sizes import format_size
 from .backward_lines import BackwardLines
 from .input_size import LAYERS, Inputs, operands
 from .leaks import LeakDetector
@@ -45,7 +47,7 @@ class Monitor:
         self._overrun, self._warned_of_peak = overrun, False
         self._used_at_entry = self.pool.probe.used()
         self._began = self._next_sample = perf_counter()
-        self._in_backward = self._ends_step = self._ended = False
+        self._in_backward = self._ends_step = self._ended = self._told_price = False
         self._tracing = self.leaks.is_tracing
         self._trainer: int | None = None  # Other threads, such as a loader's, make no steps.
         self._plain_since_sample = 0
@@ -71,6 +73,21 @@ class Monitor:
 
     def memory_changed(self) -> None:
         self._look()
+
+    def backward_ended(self) -> None:
+        """Tell the price once, when the first steps are over and later ones have been timed."""
+        engine = self._engine
+        if not self._told_price and engine.pace.timed_steps > 2 and (pace := engine.pace.read()):
+            self._told_price, usage = True, engine.usage()
+            places = {"RAM": usage.peak_host_bytes, "disk": usage.peak_disk_bytes}
+            held = "".join(f" and {format_size(n)} of {name}" for name, n in places.items() if n)
+            logging.getLogger("fullres").warning(
+                "fullres: training in a budget of %s%s, about %.1f times as long as with enough "
+                "memory", format_size(engine.limit), held, pace.slowdown,
+            )  # fmt: skip
+
+    def passed_unseen(self) -> None:
+        self.backward_passes += 1
 
     def before_op(self, call: OpCall) -> None:
         alive, name = self._look(), call.info.name

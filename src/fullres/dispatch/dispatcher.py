@@ -1,5 +1,6 @@
 """Decides, op by op, between PyTorch's own kernel on whole tensors and the op's rule."""
 
+import logging
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
@@ -14,7 +15,7 @@ from ..memory.pool import MemoryPool
 from ..ops.registry import Unsupported
 from ..planner.cost_model import CostModel
 from ..runtime.executor import Executor
-from ..sizes import MIB
+from ..sizes import MIB, format_size
 from . import lazy, preexisting, torch_private
 from .batch_search import BatchSearch
 from .fallback import run_whole
@@ -25,6 +26,7 @@ from .meta import Prediction, predict
 from .observer import Observer
 from .oom_message import describe
 from .op_info import OpCall
+from .pace import PaceMeter
 from .random_ops import RandomOps
 from .routing import NOT_RUN, Router
 from .storage_record import State, StorageRecord
@@ -34,6 +36,7 @@ from .usage import Usage, UsageMeter
 from .whole_first import WholeFirst
 
 SMALLEST_LIMIT = 32 * MIB  # The interpreter's own ups and downs would use up a smaller budget.
+_LOG = logging.getLogger("fullres")
 _SECONDS_PER_LOOK = 2.0  # at the memory that other programs hold
 _LONGEST_DEFERRAL = 4096  # ops
 _OF_NO_MEMORY = {"is_pinned": False, "record_stream": None}  # their answers for a virtual tensor
@@ -79,11 +82,14 @@ class Engine:
             self.pool.before_eviction = self.router.enter_pressure
         self._meter, self._batch_search = UsageMeter(self.executor), BatchSearch(self.storages)
         self.observer = observe(self)
+        self.pace, self._lost_seconds = PaceMeter(backend.timestamp), 0.0
         self.steps: StepRunner | None = None
         if isinstance(self.router, WholeFirst):
-            self.steps = StepRunner(self.router, lambda: self.observer.in_backward is None)
+            self.steps = StepRunner(
+                self.router, self.pace, lambda: self.observer.in_backward is None
+            )
         self._backward_passes: set[int] = set()
-        self._deferred = self.final_peak = 0
+        self._deferred = self.final_peak = self._helped = 0
         self._next_look = 0.0
         preexisting.register(self.storages, alive, limit)
         self.pool.measure()
@@ -122,6 +128,18 @@ class Engine:
         """Return how many bytes each remedy has served so far, and what set the pace."""
         return self._meter.read(self.router.replayed_bytes)
 
+    def step_peak(self) -> int:
+        """Return the most memory in use since the last call."""
+        highest, self.storages.highest = self.storages.highest, self.storages.nbytes
+        return highest + self.pool.other
+
+    def was_short(self) -> bool:
+        """Return whether anything has been evicted or tiled since the last call, or still is."""
+        before = self._helped
+        self._helped = self.pool.spilled + self._meter.tiled_bytes + self.router.replayed_bytes
+        is_short = self.router.under_pressure or self.storages.virtual_bytes
+        return bool(is_short) or before != self._helped
+
     def lift_limit(self) -> None:
         """Let a GPU's tensors come back as far as it has room, now that the budget is ending."""
         probe = self.backend.probe
@@ -141,6 +159,7 @@ class Engine:
         try:
             self.observer.close()  # its warnings may have been made errors
         finally:
+            self.pace.close()
             self.router.close()
             self.backend.probe.stop()
 
@@ -167,6 +186,7 @@ class Engine:
         probe, before = self.backend.probe, self.pool.limit
         limit = min(self.limit, max(probe.attainable(), SMALLEST_LIMIT))
         if limit != before and (limit == self.limit or 32 * abs(limit - before) > before):
+            _LOG.info("other programs leave %s of the budget", format_size(limit))
             probe.cap(limit)
             self.pool.resize(limit)
             self._set_sizes()
@@ -242,6 +262,7 @@ class Engine:
     def _commit(self, call: OpCall, built: lazy.Built) -> Any:
         info, storages = call.info, self.storages
         self.observer.deferred(built)
+        _LOG.debug("tiled `%s` at %s, since it is too large", info.name, built.origin.place)
         storages.touch(call.records)
         if call.device != self.device and not info.in_place:
             return lazy.export(self.materializer, built, call.device, call.kwargs.get("pin_memory"))
@@ -302,7 +323,13 @@ class Engine:
         self.materializer.waiting.clear()
         self.pool.refresh()
         self._deferred = 0
+        if self.steps is None and not self._backward_passes:
+            timers, before = self.executor.timers, self._lost_seconds
+            self._lost_seconds = timers.planning + timers.recomputing + self.pool.waited
+            is_short = self.router.under_pressure and not self.forced
+            self.pace.end_step(self._lost_seconds - before if is_short else None)
         (self.steps or self.router).end_backward(number)
+        self.observer.backward_ended()
         if (now := perf_counter()) >= self._next_look:  # Windows pages, and refuses nothing.
             self._next_look = now + _SECONDS_PER_LOOK
             self._follow_other_programs()

@@ -23,6 +23,7 @@ from ..sizes import format_size
 from . import torch_private
 from .footprint import footprint
 from .op_info import CONSTANTS, OpCall, OpInfo
+from .pace import PaceMeter
 from .routing import NOT_RUN
 from .step_cache import Entry, KnownStep, Program, StepCache
 from .storage_record import State, StorageRecord
@@ -41,10 +42,10 @@ _key_of, _backward_pass = torch_private.strided_storage_key, torch_private.backw
 class StepRunner:
     """Owns the position in the running step, and its tracer or its plan."""
 
-    def __init__(self, router: WholeFirst, sees_all: Callable[[], bool]) -> None:
+    def __init__(self, router: WholeFirst, pace: PaceMeter, sees_all: Callable[[], bool]) -> None:
         self.router, self.offloader, self._sees_all = router, router.offloader, sees_all
         self.storages, self.pool, self.costs = router.storages, router.pool, router.costs
-        self.followed_steps = 0
+        self.pace, self.followed_steps = pace, 0
         self.cache, self._idle_ops, self._refusals = StepCache(), 0, 0
         self._thread, self._pass = 0, -1
         self._read_stream, self._stream = torch_private.stream_reader(router.device), None
@@ -100,6 +101,11 @@ class StepRunner:
             self.followed_steps += 1
             is_refusing = self._retries() > self._refusals and self.router.is_settled
             self._known.refusing_steps += is_refusing
+        plain = None
+        if self._known is not None and self.router.under_pressure:
+            trace = self._known.traced.trace
+            plain = max(self._scale * trace.kernel_seconds, len(trace.ops) * self.costs.launch)
+        self.pace.end_step(plain)
         if self._in_step:
             self.cache.end_step(self._known, was_followed=self._step is not None)
         self._in_step, self._known, self._step, self._records = False, None, None, {}
@@ -186,6 +192,8 @@ class StepRunner:
         if not torch.is_grad_enabled() or args[1].device != self.storages.device:
             return False
         self._in_step, self._thread, self._position = True, get_ident(), 0
+        self._scale = 1.0
+        self.pace.begin_step()
         self.router.begin_step()
         known, self._idle_ops = self.cache.predict(self._idle_ops), 0
         if known is not None and known.traced.infos[0] is info:
@@ -276,10 +284,9 @@ class StepRunner:
                 else:
                     recipe = offloader.log.recipe(record, replays) if replays else None
                     if recipe is not None and remat.segment_bytes(record, recipe) < float("inf"):
-                        offloader.discard_copy(record)
-                        remat.drop(record, recipe)
+                        offloader.drop(record, recipe, "as planned")
                     else:
-                        offloader.swap_out(record)
+                        offloader.swap_out(record, "as planned")
         except (InternalOOM, torch.OutOfMemoryError):
             self._give_up("there was no room for what it brings back")
         finally:
@@ -295,6 +302,7 @@ class StepRunner:
         assert self._known is not None
         pool, ops, program = self.pool, step.trace.ops, None
         scale = max(footprint(call).nbytes, 1) / max(ops[step.gauge].made, 1)
+        self._scale = scale
         pool.measure()
         if scale * step.least_capacity <= pool.capacity:
             grown = ops[step.gauge].growth - ops[step.gauge].made
@@ -303,7 +311,7 @@ class StepRunner:
         if program is None:
             self._step, self.router.is_following = None, False
             return False
-        self._entries, self._scale, self._clocked = program.entries, scale, step.gauge
+        self._entries, self._clocked = program.entries, step.gauge
         if program is not self._last_program:
             self._last_program, plan = program, program.plan
             sizes = [format_size(scale * n) for n in (plan.host_bytes, plan.recomputed_bytes)]

@@ -104,3 +104,15 @@ def _by_storage(tensors: list[Tensor], device: torch.device | None) -> Iterable[
         if is_plain and device in (None, tensor.device):
             groups.setdefault(torch_private.storage_key(tensor), []).append(tensor)
     return groups.values()
+
+
+def saved_by_autograd(results: list[Tensor]) -> list[Tensor]:
+    """Return what the graphs behind these tensors keep for the backward pass, the oldest first."""
+    nodes = dict.fromkeys(filter(None, [tensor.grad_fn for tensor in results]))
+    stack = [*nodes]
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes[node] = None
+                stack.append(node)
+    return [t for node in reversed(nodes) for t in torch_private.saved_tensors_of(node)]

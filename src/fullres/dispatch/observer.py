@@ -29,6 +29,12 @@ class Observer(Protocol):
     def memory_changed(self) -> None:
         """Note that tensors have been made, so that the use of memory may have a new peak."""
 
+    def backward_ended(self) -> None:
+        """See the end of a backward pass."""
+
+    def passed_unseen(self) -> None:
+        """Count a step that has run while the engine stood aside."""
+
     def close(self) -> None:
         """See the end of the budget, while the engine's state can still be read."""
 
@@ -47,4 +53,4 @@ class Unobserved:
     def before_op(self, *events: object) -> None:
         """Ignore what happens."""
 
-    deferred = ran_whole = memory_changed = close = before_op
+    deferred = ran_whole = memory_changed = backward_ended = passed_unseen = close = before_op

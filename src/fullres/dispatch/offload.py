@@ -8,6 +8,7 @@ The host runs ahead of the device, so it cannot ask whether a copy is over by th
 starts. The cost model's clocks answer that.
 """
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 from operator import itemgetter
@@ -20,10 +21,12 @@ from ..memory.oom import InternalOOM
 from .materialize import Materializer
 from .op_info import OpCall
 from .rematerialize import Deferring, Rematerializer
+from .replay import Recipe
 from .storage_record import State, StorageRecord
 from .swap import Swapper, bytes_in
 
 _NEVER = float("inf")
+_LOG, _SHORT = logging.getLogger("fullres"), "as memory ran short"
 
 
 class Offloader:
@@ -192,7 +195,8 @@ class Offloader:
         elif record in self.swapper.downloads or not self._drop(record):
             self.swap_out(record)
 
-    def swap_out(self, record: StorageRecord) -> None:
+    def swap_out(self, record: StorageRecord, why: str = _SHORT) -> None:
+        _LOG.debug("swapped out %d bytes, %s", record.nbytes, why)
         swapper = self.swapper
         if record.storage() is not None:
             if record not in swapper.downloads:
@@ -336,5 +340,11 @@ class Offloader:
         segment = self.remat.segment_bytes(record, recipe)
         if recipe.at_once > capacity * 3 // 4 or segment > max(record.nbytes, capacity * 3 // 5):
             return False
-        self.remat.drop(record, recipe)
+        self.drop(record, recipe)
         return True
+
+    def drop(self, record: StorageRecord, recipe: Recipe, why: str = _SHORT) -> None:
+        maker = recipe.replays[-1].info.name
+        _LOG.debug("dropped %d bytes that `%s` will compute again, %s", record.nbytes, maker, why)
+        self.discard_copy(record)
+        self.remat.drop(record, recipe)

@@ -93,7 +93,9 @@ class OpInfo:
         self.rule, self.last_resort = self._rule(f"{namespace}::{self.name}")
         self.is_composite = self.rule is None and torch_private.is_composite(op)
         self.is_redirected = self.is_composite or name in _REDIRECTED
+        self.rereads = "batch_norm" in name  # its operands: once for the sums, and once to use them
         self.is_layer = self.name in _LAYERS
+        self.is_arithmetic = self.is_layer or (self.is_pointwise and name != "lift_fresh")
         # Whether the kernel can just be called if its operands are resident, and again if refused.
         self.is_simple = name == "_local_scalar_dense" or (
             namespace == "aten"

@@ -125,12 +125,12 @@ class ReplayLog:
 
     def begin(self, call: OpCall, nbytes: int, flops: int, seconds: float) -> Replay | None:
         """Note the operands of an op that is about to run, unless it cannot be run again."""
-        return self._record(call, nbytes, flops, seconds) if _is_repeatable(call.info) else None
+        return self._record(call, nbytes, flops, seconds) if is_replayable(call.info) else None
 
     def can_replay(self, call: OpCall, nbytes: int) -> bool:
         """Return whether `begin` would most likely record such a call."""
         exposed = [r.nbytes for r in call.records if self.storages.may_change_unseen(r)]
-        return _is_repeatable(call.info) and max(exposed, default=0) <= _largest_copy(nbytes)
+        return is_replayable(call.info) and max(exposed, default=0) <= _largest_copy(nbytes)
 
     def _record(self, call: OpCall, nbytes: int, flops: int, seconds: float) -> Replay | None:
         # Other ops depend on no setting, unless the default type gives that of their result.
@@ -344,7 +344,8 @@ def _peak(replays: list[Replay], temporaries: Iterable[Version]) -> int:
 
 
 @cache
-def _is_repeatable(info: OpInfo) -> bool:
+def is_replayable(info: OpInfo) -> bool:
+    """Return whether the op gives the same values at every call, up to rounding."""
     if info.op.namespace != "aten" or info.is_random or "backward" in info.name:
         return False
     if info.written and not info.is_norm and not (info.in_place and info.is_pointwise):

@@ -1,6 +1,7 @@
 """What the dispatcher asks of a policy that chooses between whole tensors and tiles."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from ..devices.base import Backend
@@ -20,6 +21,7 @@ class Router(ABC):
         self.storages, self.pool = materializer.storages, materializer.pool
         self.large = large  # the size from which a rule's results stay lazy
         self.under_pressure = False  # whether memory has run short
+        self.before_pressure: Callable[[], None] | None = None  # It is called once.
 
     @abstractmethod
     def try_eagerly(self, call: OpCall, backward_pass: int) -> Any:
@@ -51,6 +53,9 @@ class Router(ABC):
     def enter_pressure(self) -> None:
         """Chain the program's streams from now on, since work may move from one to another."""
         if not self.under_pressure:
+            prepare, self.before_pressure = self.before_pressure, None
+            if prepare is not None:
+                prepare()
             self.backend.probe.reuse_freed_memory()
             self.backend.leave_stream()  # the ops so far were not chained, whatever came before
         self.under_pressure = True

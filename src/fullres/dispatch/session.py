@@ -20,6 +20,7 @@ from ..memory.oom import BudgetError, InternalOOM
 from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import MIB, Size, format_size
 from . import leftovers, mkldnn, standby, torch210_views, torch_private
+from .aside import StandAside
 from .device_selection import DeviceSelection
 from .dispatcher import SMALLEST_LIMIT, Engine
 from .handover import Handover
@@ -75,7 +76,9 @@ class Session:
         self.ending: Literal["bring back", "hand over", "abandon"] | None = None
         self._patches, self._observe = patches, observe
         self.mode = torch_private.Mode(self.handle) if self.is_budget else _AFTER_A_BUDGET
-        self._lock = threading.RLock()
+        self.aside: StandAside | None = None
+        self.arithmetic_ops = 0
+        self._thread, self._lock = threading.get_ident(), threading.RLock()
         self._depth = 0  # This counts how often the lock's owner has entered the engine.
         self._exits, self._applied = ExitStack(), ExitStack()
         self._elsewhere: list[tuple[Any, ...]] | None = None  # on other devices at the entry
@@ -110,7 +113,8 @@ class Session:
 
     def can_exit(self) -> bool:
         """Return whether this thread entered the mode, and has left every mode inside it."""
-        return self._dormant or self.mode.is_innermost()
+        is_aside = self.aside and self.aside.is_aside and threading.get_ident() == self._thread
+        return self._dormant or bool(is_aside) or self.mode.is_innermost()
 
     def exit(
         self, error: BaseException | None,
@@ -153,6 +157,7 @@ class Session:
         try:
             with self._lock:
                 self._depth += 1
+                self.arithmetic_ops += info.is_arithmetic
                 try:
                     if engine is None or engine.steps is None or info.is_view:
                         return self._run(OpCall(info, args, kwargs))
@@ -224,6 +229,25 @@ class Session:
                         args[place] = engine.materializer.excerpt(args[place])
                         holds.enter_context(engine.materializer.exposed([args[place]]))
             yield args
+
+    def standing_aside(self) -> StandAside | None:
+        """Return what decides when the mode may leave, if this is the thread that entered it."""
+        engine = self.engine
+        if (
+            engine is None
+            or engine.forced
+            or threading.get_ident() != self._thread
+            or self._dormant
+        ):
+            return None
+        if self.aside is None:
+            self.aside = StandAside(engine, self.mode, lambda: self.arithmetic_ops)
+        return self.aside
+
+    def step_in(self, reason: str) -> None:
+        """See to it that the mode is active on the thread that entered it, if this is that."""
+        if self.aside is not None and threading.get_ident() == self._thread:
+            self.aside.step_in(reason)
 
     def engine_on(self, device: torch.device) -> Engine:
         """Return the engine, for a front end that places its tensors itself and wants `device`."""
@@ -344,6 +368,8 @@ class Session:
             earlier,
         )  # fmt: skip
         self.leftover = None
+        if self.aside is not None:
+            self.aside.serve(self.engine)
         self._applied.enter_context(standby.caching_for(self.engine))
         if self.is_budget:
             self.engine.router.release_segments(limit)
@@ -384,7 +410,9 @@ class Session:
                     leftovers.bring_back(engine, failed=self.error is not None)
 
     def _leave_mode(self) -> None:
-        if not self.is_budget:
+        if self.aside is not None:
+            self.aside.close()
+        if not self.is_budget or (self.aside and self.aside.has_left_mode):
             torch_private.remove_mode(self.mode)
         elif self.mode.is_innermost():  # Otherwise it stays on the stack and passes every op on.
             self.mode.__exit__(None, None, None)

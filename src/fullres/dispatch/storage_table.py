@@ -77,6 +77,8 @@ class StorageTable:
         self.offloading: Offloading | None = None
         self.nbytes = self.state_bytes = 0  # resident, on the device
         self.virtual_bytes = self.freezes = 0
+        self.highest = 0  # the most resident bytes, since someone last set this to zero
+        self.is_unwatched = False  # while the budget's own thread passes no dispatch mode
         self.position = 0  # the bytes that ops have computed so far, by which storages age
         self.moment = 0  # grows before the engine reads nodes, when the program may have run
         # The resident storages, the least recently used first. State is all that is no activation:
@@ -252,7 +254,7 @@ class StorageTable:
 
     def may_change_unseen(self, record: StorageRecord) -> bool:
         """Return whether work that runs later needs a copy of the storage's present values."""
-        return record.is_exposed or self.has_escaped(record)
+        return record.is_exposed or self.is_unwatched or self.has_escaped(record)
 
     def escape(self, tensors: Iterable[Tensor]) -> None:
         """Note that other code has the addresses of these resident tensors, for good."""
@@ -378,6 +380,8 @@ class StorageTable:
     def _count(self, record: StorageRecord) -> None:
         record.counted, record.used, record.position = True, next(self.pool.clock), self.position
         self.nbytes += record.nbytes
+        if self.nbytes > self.highest:
+            self.highest = self.nbytes
         self.state_bytes += 0 if record.activation else record.nbytes
         (self.activations if record.activation else self.state)[record.key] = record
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import cache, partial
 from importlib import import_module
 from pkgutil import resolve_name
+from traceback import walk_stack
 from typing import Any
 from weakref import ref
 
@@ -82,6 +83,13 @@ START_OF_COMPILED_CODE = "torch._dynamo.eval_frame._callback_from_stance"
 # DDP's reducer allocates its buckets in these methods, and shows them in the next.
 BUCKET_ALLOCATORS = [f"torch.distributed.Reducer.{n}" for n in ("__init__", "_rebuild_buckets")]
 BUCKET_READER = "torch.distributed.Reducer._get_zeros_like_grad_buckets"
+FUNCTION_MODE_NEEDS = [
+    *[f"torch._C.{name}" for name in (
+        "_push_on_torch_function_stack", "_pop_torch_function_stack", "_len_torch_function_stack",
+        "_dispatch_tls_is_dispatch_key_included", "_autograd.SavedTensor.data",
+    )],
+    *[f"torch.overrides._get_current_function_mode{end}" for end in ("", "_stack")],
+]  # fmt: skip
 END_OF_INFERENCE_MODE = "torch._C._InferenceMode.__exit__"
 EMPTY_CACHE = "torch._C._cuda_emptyCache"  # A build without CUDA has none.
 COMPOSITE_NEEDS = "torch.library._scoped_library", "torch.ops.aten.cumprod_backward.default._op_dk"
@@ -125,7 +133,7 @@ class Mode(torch.utils._python_dispatch.TorchDispatchMode):
     def __init__(self, handler: Callable[..., Any]) -> None:
         super().__init__()
         self.handler = handler
-        _hide_from_compiler(Mode.__torch_dispatch__)
+        hide_from_compiler(Mode.__torch_dispatch__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -212,7 +220,58 @@ def remove_mode(mode: Mode) -> None:
 
 def renew_dispatch_keys() -> None:
     """Make ops reach this thread's modes again, after a guard has put back older keys."""
-    _restack(_get_current_dispatch_mode_stack())
+    if not _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.Python):
+        _restack(_get_current_dispatch_mode_stack())
+
+
+def is_the_only_mode(mode: Mode, function_mode: Any) -> bool:
+    """Return whether this thread has no other modes, but for the one that sets a default device."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    is_plain = all(m is function_mode or type(m).__name__ == "DeviceContext" for m in stack)
+    return is_plain and _get_current_dispatch_mode_stack() == [mode] and backward_pass() < 0
+
+
+def push_function_mode(mode: Any) -> None:
+    _C._push_on_torch_function_stack(mode)
+
+
+def pop_function_mode(mode: Any) -> bool:
+    """Take a function mode off this thread's stack if it is the innermost, and say if it was."""
+    if is_innermost := torch.overrides._get_current_function_mode() is mode:
+        _C._pop_torch_function_stack()
+    return is_innermost
+
+
+def remove_function_mode(mode: Any) -> None:
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            push_function_mode(other)
+
+
+def saved_tensors_of(node: Any) -> list[Tensor]:
+    """Return what a node of autograd has saved, without calling any hook that would unpack it."""
+    saved = []
+    for name in [name for name in dir(type(node)) if name.startswith("_raw_saved_")]:
+        with suppress(RuntimeError):  # A backward pass has freed them.
+            found = getattr(node, name)
+            saved += found if isinstance(found, tuple) else [found]
+    contents = [getattr(each, "data", None) for each in saved]
+    return [item for item in contents if isinstance(item, Tensor) and is_plain_type(type(item))]
+
+
+def compiled_call() -> tuple[Any, Any, dict[str, Any]] | None:
+    """Return the innermost compiled function that is being called, with its arguments."""
+    for frame, _ in walk_stack(sys._getframe()):
+        is_wrapper = frame.f_code.co_name in ("compile_wrapper", "_fn")
+        is_wrapper = is_wrapper and frame.f_globals.get("__name__") == f"{COMPILER}.eval_frame"
+        if is_wrapper and "callback" in (names := frame.f_locals):  # Disabled code has one too.
+            return id(names["callback"]), names["args"], names["kwargs"]
+    return None
+
+
+def is_in_compiled_code() -> bool:
+    return compiled_call() is not None
 
 
 def _restack(modes: list[Any]) -> None:
@@ -258,7 +317,7 @@ def is_tracing() -> bool:
     return _C._is_tracing()
 
 
-def _hide_from_compiler(function: Callable[..., Any]) -> None:
+def hide_from_compiler(function: Callable[..., Any]) -> None:
     """Keep `torch.compile` out of a function and all that it calls, at no cost per call."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 
 from ..devices.base import Backend
-from ..devices.typical import Rates
+from ..devices.typical import LAUNCHES_PER_OP, Rates
 from ..ir.node import Node
 from ..ir.traversal import largest_operand
 from ..memory.pool import MemoryPool
@@ -17,7 +17,6 @@ from .tiled_step import EXPOSED, POINTWISE_PASSES
 # halo may come on top of the tile size.
 _DENSE = 128
 _TIMED_TYPES = torch.float16, torch.bfloat16, torch.float64
-_LAUNCHES_PER_OP = 5  # the engine's own work for one op takes as long as so many bare launches
 
 
 class CostModel:
@@ -43,7 +42,7 @@ class CostModel:
     @cached_property
     def launch(self) -> float:
         """The host's seconds for one op that the engine adds."""
-        return _LAUNCHES_PER_OP * self.backend.launch_seconds()
+        return LAUNCHES_PER_OP * self.backend.launch_seconds()
 
     @property
     def bus(self) -> float:

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import torch
 
 from ...dispatch.dispatcher import Engine
+from ...dispatch.pace import Pace
 from ...dispatch.session import Session
 from ...ir.box import ceil_div
 from ...sizes import MIB
@@ -51,6 +52,7 @@ def gather(session: Session, seconds: float) -> Report:
     whole = [
         WholeOp(o.op, o.place, *sizes, _code(o)) for o, sizes in monitor.op_stats.whole.items()
     ]
+    pace = engine.pace.read()
     lead = max(0.0, seconds - monitor.age())  # before the first op
     report = replace(
         bare,
@@ -66,7 +68,9 @@ def gather(session: Session, seconds: float) -> Report:
         backward_passes=monitor.backward_passes,
         times=times,
         lines=_lines(engine),
-        larger_budgets=_larger_budgets(engine, times),
+        step_seconds=pace and round(pace.seconds, 4),
+        slowdown=pace and round(pace.slowdown, 2),
+        larger_budgets=_larger_budgets(engine, times, pace),
         largest_input=_largest_input(engine),
         warnings=tuple(
             ReportedWarning(kind, location.place, message, _code(location))
@@ -93,7 +97,7 @@ def _lines(engine: Engine) -> tuple[TiledOp, ...]:
     return tuple(sorted(lines, key=lambda line: (-line.seconds, -line.largest_bytes)))
 
 
-def _larger_budgets(engine: Engine, times: Times) -> tuple[LargerBudget, ...]:
+def _larger_budgets(engine: Engine, times: Times, pace: Pace | None) -> tuple[LargerBudget, ...]:
     pool, monitor = engine.pool, Monitor.of(engine)
     needed_help = monitor.op_stats.tiled or pool.spilled or engine.usage().recomputed_bytes
     if engine.forced or not needed_help:
@@ -101,7 +105,9 @@ def _larger_budgets(engine: Engine, times: Times) -> tuple[LargerBudget, ...]:
     least = pool.limit * 5 // 4
     # The engine leaves a step alone once it fits in two thirds of the budget.
     plain = _round_up(max(least, monitor.plain_peak * 8 // 5 + pool.other))
-    overhead = round(times.waiting + times.recomputing + times.planning, 4)
+    overhead, waiting = round(times.waiting + times.recomputing + times.planning, 4), times.waiting
+    if pace is not None and engine.backend.is_asynchronous:  # The host's times say little there.
+        overhead = waiting = round(monitor.backward_passes * (pace.seconds - pace.plain), 4)
     offers = [LargerBudget(plain, "tiling", overhead)] if monitor.op_stats.tiled else []
     # A step fills any budget with whole tensors before it turns to tiles, so it stops spilling only
     # once they all fit. A share of the budget goes to the allocator's gaps.
@@ -109,7 +115,7 @@ def _larger_budgets(engine: Engine, times: Times) -> tuple[LargerBudget, ...]:
     usable = min(max(0.25, (pool.room + pool.held) / pool.limit), _MOST_USABLE)
     unspilled = _round_up(max(least, int((monitor.plain_peak + pool.other) / usable)))
     if pool.spilled and (unspilled < plain or not offers):
-        offers.insert(0, LargerBudget(unspilled, "spilling", times.waiting))
+        offers.insert(0, LargerBudget(unspilled, "spilling", waiting))
     return tuple(offers or [LargerBudget(plain, "recomputing", overhead)])
 
 

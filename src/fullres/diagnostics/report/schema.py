@@ -133,3 +133,7 @@ class ReportFields:
     """The most host memory that was set aside for tensors from a GPU."""
     peak_disk_bytes: int | None = None
     """The largest size of the spill file."""
+    step_seconds: float | None = None
+    """The time of a typical late step that was short of memory, if two in a row were."""
+    slowdown: float | None = None
+    """About how many times as long that step took as it would with enough memory."""

@@ -44,15 +44,22 @@ def _work(report: ReportFields) -> list[str]:
     times, lines = report.times, []
     if report.plain_peak_bytes:
         lines.append(f"  plainly    at least {format_size(report.plain_peak_bytes)}")
+    if report.slowdown and report.step_seconds:
+        lines.append(
+            f"  price      about {report.slowdown:.1f} times as long as with enough memory, at "
+            f"{format_seconds(report.step_seconds)} a step"
+        )
+    steps = max(1, report.backward_passes)
+    each = " a step" * (steps > 1)
     if report.kept_bytes is not None:
-        lines.append(f"  kept       {format_size(report.kept_bytes)} of activations")
+        lines.append(f"  kept       {format_size(report.kept_bytes / steps)} of activations{each}")
     lines.append(
-        f"  spilled    {format_size(report.spilled_bytes)} swapped out, "
-        f"{format_size(report.fetched_bytes)} read back"
+        f"  spilled    {format_size(report.spilled_bytes / steps)} swapped out, "
+        f"{format_size(report.fetched_bytes / steps)} read back{each}"
     )
     if room := describe_spill_peaks(report):
         lines.append(f"  spill room {room}")
-    lines.append(f"  recomputed {format_size(recomputed_bytes(report))}")
+    lines.append(f"  recomputed {format_size(recomputed_bytes(report) / steps)}{each}")
     common = ", ".join(f"{op} {n}" for op, n in list(report.ops_tiled.items())[:_LISTED])
     more = ", ..." if len(report.ops_tiled) > _LISTED else ""
     amount = f"{format_size(report.tiled_bytes)} in " if report.tiled_bytes else ""

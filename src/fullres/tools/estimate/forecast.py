@@ -3,18 +3,22 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...devices.typical import TYPICAL_CPU, TYPICAL_DISK, TYPICAL_GPU
+from ...devices.typical import LAUNCHES_PER_OP, TYPICAL_CPU, TYPICAL_DISK, TYPICAL_GPU, Rates
 from ...errors import UsageError
 from ...ir.box import ceil_div
 from ...memory.host_memory import host_memory
 from ...memory.tiers.spill_dir import SpillDir
+from ...planner.step_history import MOST_IF_ALL_WHOLE
+from ...planner.step_plan import plan_step
 from ...planner.tiled_step import tiled_seconds
 from ...sizes import GIB, MIB, Size, format_size, parse_size
 from .profile import Profile
 from .result import Estimate, Forecast
+from .step import trace_of
 
 CONTEXT = 600 * MIB  # of a card, what CUDA itself takes
 _ROUND = 32 * MIB
+_USABLE = 0.85  # of a GPU's budget. The rest is for the allocator's gaps and for workspaces.
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,10 @@ class Question:
         return self.budget.resolve(self.card or host_memory().total, 0)
 
     @property
+    def rates(self) -> Rates:
+        return TYPICAL_GPU if self.wants_card else TYPICAL_CPU
+
+    @property
     def plain_room(self) -> int | None:
         return self.card - CONTEXT if self.card else self.limit
 
@@ -113,18 +121,34 @@ def host_room(question: Question) -> int:
     return room if question.wants_card else 0
 
 
+def _planned(profile: Profile, question: Question, limit: int) -> tuple[int, float] | None:
+    """Return the spill and the slowdown of a budget's own plan, unless the step needs tiles."""
+    capacity = int(limit * _USABLE)
+    if not profile.ops or profile.largest > MOST_IF_ALL_WHOLE * capacity:
+        return None
+    rates = question.rates._replace(launch=LAUNCHES_PER_OP * question.rates.launch)
+    trace = trace_of(profile.ops, profile.storages, rates)
+    room = capacity - (profile.peak - trace.peak)
+    plan = plan_step(trace, room, rates, host_room(question)) if room > 0 else None
+    plain = max(trace.kernel_seconds, len(trace.ops) * rates.launch)
+    return plan and (plan.host_bytes, max(1.0, plan.seconds / plain))
+
+
 def forecast(profile: Profile, question: Question, limit: int) -> Forecast:
     on_card = question.wants_card
     spill = spill_at(profile, limit, on_card)
     host = min(spill, host_room(question))
-    rates, slowdown = TYPICAL_GPU if on_card else TYPICAL_CPU, 1.0
-    if spill:
+    slowdown = 1.0
+    if spill and (planned := _planned(profile, question, limit)):
+        spill, slowdown = planned
+        host = min(spill, host_room(question))
+    elif spill:
+        rates = question.rates
         if on_card:  # what host memory cannot hold crosses the bus too
             rates = rates._replace(bus=1 / (1 / rates.bus + (1 - host / spill) / TYPICAL_DISK))
         seconds = max(profile.flops / rates.flops + profile.touched / rates.memory, 1e-9)
-        capacity = limit * 7 // 8
-        slowdown = tiled_seconds(profile.peak, profile.stored, seconds, capacity, rates, on_card)
-        slowdown /= seconds
+        tiled = tiled_seconds(profile.peak, profile.stored, seconds, limit * 7 // 8, rates, on_card)
+        slowdown = tiled / seconds
     return Forecast(
         budget_bytes=limit,
         fits=limit >= smallest_budget(profile, on_card),

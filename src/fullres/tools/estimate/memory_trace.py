@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -18,6 +18,7 @@ from ...diagnostics.source_location import locate_op
 from ...dispatch import torch_private
 from ...dispatch.meta import predict
 from ...dispatch.op_info import OpCall, tensors_in
+from ...dispatch.replay import is_replayable
 from ...ir.tiles import storage_of
 from ..dry_run.op_observer import observing, run
 from ..dry_run.step_hooks import instances
@@ -63,6 +64,11 @@ class TracedOp:
     workspace: int = 0
     unsplit: int = 0  # what it needs at once under any budget
     place: CodeLine | None = None
+    made: list[Lifetime] = field(default_factory=list)  # those of `lives` that are its results
+    written: list[Lifetime] = field(default_factory=list)
+    is_replayable: bool = False
+    in_backward: bool = False
+    dtype: torch.dtype = torch.float32
 
 
 class MemoryTrace:
@@ -196,6 +202,11 @@ class MemoryTrace:
         op = TracedOp(
             info.name, [*made, *(life for _, life in inputs)], flops_of(call, returned), sizes
         )
+        op.made, op.in_backward = made, in_backward
+        op.written = [*filter(None, map(self.find, info.targets(call.args, call.kwargs)))]
+        op.is_replayable = is_replayable(info) and not in_backward
+        op.nbytes += info.rereads * sum(map(_size, used))
+        op.dtype = used[0].dtype if used else op.dtype
         if made or sizes >= _LARGE:
             op.place = _code_line(info.name)
         for life in made:

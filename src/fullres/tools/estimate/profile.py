@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .step import DryOp, DryStorage
+
 Method = Literal["shapes", "real step"]
 
 
@@ -45,6 +47,8 @@ class Profile:
     flops: int
     touched: int  # bytes that all ops read and write
     notes: tuple[str, ...]
+    ops: tuple[DryOp, ...]  # of the forward and the backward pass
+    storages: tuple[DryStorage, ...]  # the large ones that those use
 
     @property
     def peak(self) -> int:
@@ -55,4 +59,6 @@ class Profile:
         nested: dict[str, Any] = {name: Split(**fields[name]) for name in ("at_peak", "at_most")}
         nested["lines"] = tuple(Line(**line) for line in fields["lines"])
         nested["notes"] = tuple(fields["notes"])
+        nested["ops"] = tuple(DryOp(*op) for op in fields["ops"])
+        nested["storages"] = tuple(DryStorage(*storage) for storage in fields["storages"])
         return cls(**fields | nested)

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from ...dispatch.storage_table import TRACKED
 from .memory_trace import CodeLine, Kind, Lifetime, MemoryTrace, TracedOp
 from .profile import Line, Method, Profile, Split
+from .step import DryOp, DryStorage
 
 _LINES = 8
+_HALF_PRECISION = 2  # times the arithmetic of float32, on a typical card
 
 
 def profile_of(trace: MemoryTrace, method: Method, notes: list[str]) -> Profile:
@@ -40,6 +42,7 @@ def profile_of(trace: MemoryTrace, method: Method, notes: list[str]) -> Profile:
     foreign = {life for life in lives if life.place is None and life.kind == "activations"}
     fixed = [life for life in lives if life.nbytes < TRACKED or (life in foreign and not on_card)]
     hardest = max(here, key=lambda op: op.unsplit)
+    passes = _passes(trace, total) if on_card else ((), ())
     return Profile(
         method=method,
         on_card=on_card,
@@ -56,7 +59,34 @@ def profile_of(trace: MemoryTrace, method: Method, notes: list[str]) -> Profile:
         flops=sum(op.flops for op in here),
         touched=sum(op.nbytes for op in here),
         notes=tuple(notes),
+        ops=passes[0],
+        storages=passes[1],
     )
+
+
+def _passes(
+    trace: MemoryTrace, alive: NDArray[np.int64]
+) -> tuple[tuple[DryOp, ...], tuple[DryStorage, ...]]:
+    """Return the ops from the start of the forward pass to the end of the backward pass."""
+    first = trace.began or 0
+    last = max([n for n, op in enumerate(trace.ops) if op.in_backward], default=len(trace.ops) - 1)
+    places: dict[Lifetime, int] = {}
+    born: dict[Lifetime, int] = {}
+
+    def large(lives: Iterable[Lifetime]) -> list[int]:
+        found = [life for life in dict.fromkeys(lives) if life.nbytes >= TRACKED and life.on_gpu]
+        return [places.setdefault(life, len(places)) for life in found]
+
+    ops = []
+    for position, op in enumerate(trace.ops[first : last + 1]):
+        born.update(dict.fromkeys(op.made, position))
+        large(op.made)
+        reads = large(life for life in op.lives if life not in op.made)
+        flops = op.flops / (_HALF_PRECISION if op.dtype.itemsize == 2 else 1)
+        growth = int(alive[first + position] - alive[max(first - 1, 0)])
+        ops.append(DryOp(flops, op.nbytes, growth, reads, large(op.written), op.is_replayable))
+    storages = [DryStorage(x.nbytes, born.get(x, -1), x.died - first) for x in places]
+    return tuple(ops), tuple(storages)
 
 
 def _in_a_later_step(lives: list[Lifetime], trace: MemoryTrace) -> list[Lifetime]:

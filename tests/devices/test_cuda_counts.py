@@ -1,0 +1,108 @@
+"""What a step costs on the simulated card, in counts that no busy machine changes."""
+
+import gc
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from harness import engine
+from torch import nn
+
+import fullres
+from fullres.dispatch.swap import Swapper
+from fullres.sizes import MIB
+
+card = sys.modules.get("card_kernels")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.smoke,
+    pytest.mark.skipif(card is None, reason="reads the simulated card's counters"),
+]
+LAYERS, SHAPE = 24, (1, 16, 256, 256)  # 4 MiB for each activation
+
+
+def last_step(limit=None, steps=4, size=lambda step: 256):
+    """Return the card's counts for the last of some steps, and the calls inside fullres."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    calls, package = [0], fullres.__path__[0]
+
+    def count(frame, event, argument):
+        calls[0] += event == "call" and frame.f_code.co_filename.startswith(package)
+
+    kinds = lambda: nn.Conv2d(16, 16, 1), lambda: nn.BatchNorm2d(16), nn.ReLU
+    with fullres.budget(limit * MIB, device="cuda") if limit else nullcontext() as run:
+        model = nn.Sequential(*[kind() for _ in range(LAYERS) for kind in kinds]).cuda()
+        for step in range(steps):
+            x, before = torch.ones(*SHAPE[:3], size(step), device="cuda"), card.counters()
+            sys.setprofile(count if step == steps - 1 else None)
+            try:
+                model(x).mean().backward()
+            finally:
+                sys.setprofile(None)
+            spent = {name: n - before[name] for name, n in card.counters().items()}
+            model.zero_grad()
+            torch.cuda.synchronize()
+        spent["followed"] = limit and engine().steps.followed_steps
+        spent["peak"] = torch.cuda.max_memory_reserved() / MIB
+    return spent | {"calls": calls[0], "report": run and run.report()}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return last_step(steps=1)
+
+
+@pytest.fixture
+def leads(monkeypatch):
+    """Collect, for each copy, how many kernels were queued between its start and its end."""
+    found, began = {"swap_out": [], "swap_in": []}, {}
+
+    def note(method, action):
+        original = getattr(Swapper, method)
+
+        def noted(swapper, record, *args, **kwargs):
+            action(record, card.counters()["kernels"])
+            return original(swapper, record, *args, **kwargs)
+
+        monkeypatch.setattr(Swapper, method, noted)
+
+    for start, end in ("start_download", "swap_out"), ("start_upload", "swap_in"):
+        note(start, lambda record, now, end=end: began.update({(record, end): now}))
+        note(
+            end, lambda record, now, end=end: found[end].append(now - began.get((record, end), now))
+        )
+    return found
+
+
+def test_a_planned_step_moves_what_is_missing_and_the_host_never_waits(plain, leads):
+    ours = last_step(limit := 144)
+    assert ours["followed"] == 3
+    assert ours["peak"] <= limit < plain["peak"]
+    assert (ours["syncs"], ours["frees"]) == (0, 0)
+    assert 0 < ours["up_bytes"] == ours["down_bytes"] < (plain["peak"] - limit / 2) * MIB
+    assert ours["kernels"] < 1.4 * plain["kernels"]
+    assert ours["calls"] < 60 * plain["kernels"]
+    swaps = int(ours["down_bytes"] / (4 * MIB))
+    assert min(leads["swap_out"][-swaps:]) > 0
+    assert min(leads["swap_in"][-swaps:]) > 0
+
+
+def test_a_new_size_at_each_step_keeps_following():
+    assert last_step(144, size=lambda step: (256, 240, 272, 248)[step])["followed"] == 3
+
+
+def test_a_step_that_fits_passes_no_dispatch_mode(plain):
+    ours = last_step(1024)
+    assert (ours["kernels"], ours["down_bytes"], ours["syncs"]) == (plain["kernels"], 0, 0)
+    assert ours["calls"] < 4 * plain["kernels"]
+
+
+def test_the_price_is_told_once_and_reported(caplog):
+    report = last_step(144, steps=6)["report"]
+    (line,) = [record.getMessage() for record in caplog.records if record.name == "fullres"]
+    assert "a budget of 144 MiB and " in line
+    assert "of RAM, about " in line
+    assert f"about {report.slowdown:.1f} times as long" in str(report)
