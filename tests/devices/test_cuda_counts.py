@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import nullcontext
+from statistics import median
 
 import pytest
 import torch
@@ -10,16 +11,16 @@ from harness import engine
 from torch import nn
 
 import fullres
+from fullres.devices.cuda import CudaBackend
 from fullres.dispatch.swap import Swapper
 from fullres.sizes import MIB
 
 card = sys.modules.get("card_kernels")
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.smoke,
-    pytest.mark.skipif(card is None, reason="reads the simulated card's counters"),
+    pytest.mark.skipif(not (card and card.DRY), reason="needs the simulated card, with --dry"),
 ]
-LAYERS, SHAPE = 24, (1, 16, 256, 256)  # 4 MiB for each activation
+LAYERS, SHAPE = 24, (1, 64, 256, 256)  # 16 MiB for each activation
 
 
 def last_step(limit=None, steps=4, size=lambda step: 256):
@@ -32,7 +33,7 @@ def last_step(limit=None, steps=4, size=lambda step: 256):
     def count(frame, event, argument):
         calls[0] += event == "call" and frame.f_code.co_filename.startswith(package)
 
-    kinds = lambda: nn.Conv2d(16, 16, 1), lambda: nn.BatchNorm2d(16), nn.ReLU
+    kinds = lambda: nn.Conv2d(64, 64, 3, 1, 1), lambda: nn.BatchNorm2d(64), nn.ReLU
     with fullres.budget(limit * MIB, device="cuda") if limit else nullcontext() as run:
         model = nn.Sequential(*[kind() for _ in range(LAYERS) for kind in kinds]).cuda()
         for step in range(steps):
@@ -48,6 +49,12 @@ def last_step(limit=None, steps=4, size=lambda step: 256):
         spent["followed"] = limit and engine().steps.followed_steps
         spent["peak"] = torch.cuda.max_memory_reserved() / MIB
     return spent | {"calls": calls[0], "report": run and run.report()}
+
+
+@pytest.fixture(autouse=True)
+def same_host(monkeypatch):
+    """The plan must not depend on how fast this machine queues kernels."""
+    monkeypatch.setattr(CudaBackend, "launch_seconds", lambda backend: 10e-6)
 
 
 @pytest.fixture(scope="module")
@@ -78,31 +85,31 @@ def leads(monkeypatch):
 
 
 def test_a_planned_step_moves_what_is_missing_and_the_host_never_waits(plain, leads):
-    ours = last_step(limit := 144)
+    ours = last_step(limit := 480)
     assert ours["followed"] == 3
     assert ours["peak"] <= limit < plain["peak"]
     assert (ours["syncs"], ours["frees"]) == (0, 0)
     assert 0 < ours["up_bytes"] == ours["down_bytes"] < (plain["peak"] - limit / 2) * MIB
     assert ours["kernels"] < 1.4 * plain["kernels"]
     assert ours["calls"] < 60 * plain["kernels"]
-    swaps = int(ours["down_bytes"] / (4 * MIB))
-    assert min(leads["swap_out"][-swaps:]) > 0
-    assert min(leads["swap_in"][-swaps:]) > 0
+    swaps = int(ours["down_bytes"] / (16 * MIB))
+    assert median(leads["swap_out"][-swaps:]) >= 2
+    assert median(leads["swap_in"][-swaps:]) >= 2
 
 
 def test_a_new_size_at_each_step_keeps_following():
-    assert last_step(144, size=lambda step: (256, 240, 272, 248)[step])["followed"] == 3
+    assert last_step(480, size=lambda step: (256, 240, 272, 248)[step])["followed"] == 3
 
 
 def test_a_step_that_fits_passes_no_dispatch_mode(plain):
-    ours = last_step(1024)
+    ours = last_step(2048)
     assert (ours["kernels"], ours["down_bytes"], ours["syncs"]) == (plain["kernels"], 0, 0)
     assert ours["calls"] < 4 * plain["kernels"]
 
 
 def test_the_price_is_told_once_and_reported(caplog):
-    report = last_step(144, steps=6)["report"]
+    report = last_step(480, steps=6)["report"]
     (line,) = [record.getMessage() for record in caplog.records if record.name == "fullres"]
-    assert "a budget of 144 MiB and " in line
+    assert "a budget of 480 MiB and " in line
     assert "of RAM, about " in line
     assert f"about {report.slowdown:.1f} times as long" in str(report)

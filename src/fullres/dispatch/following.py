@@ -48,7 +48,7 @@ class StepRunner:
         self.pace, self.followed_steps = pace, 0
         self.cache, self._idle_ops, self._refusals = StepCache(), 0, 0
         self._thread, self._pass = 0, -1
-        self._read_stream, self._stream = torch_private.stream_reader(router.device), None
+        self._read_stream, self._stream = torch_private.stream_reader(router.device), object()
         self._in_step = False
         self._tracer: Tracer | None = None
         self._known: KnownStep | None = None  # what this step is taken for

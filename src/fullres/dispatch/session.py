@@ -179,7 +179,9 @@ class Session:
         if info.is_composite:
             with self.sizes_in_memory(op, args) as resident:
                 return self.mode.call_composite(op, resident, kwargs)
-        if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(args[0], engine and engine.storages):
+        if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(
+            args[0], engine.storages if engine else None
+        ):
             with self.mode.pushed():
                 return mkldnn.converted(*args)
         return NOT_RUN

@@ -74,7 +74,7 @@ class KnownStep:
                 del programs[next(iter(programs))]
             room, host_room = int(_CLASS_OF_ROOM**size), costs.pool.below.capacity
             plan = plan_step(traced.trace, room, costs.rates(), host_room, traced.gauge, spacing)
-            programs[key] = plan and Program(plan, _entries_of(traced, plan))
+            programs[key] = Program(plan, _entries_of(traced, plan)) if plan else None
             outcome = "whole tensors do not fit"
             if plan is not None:
                 sizes = map(format_size, (plan.host_bytes, plan.recomputed_bytes))

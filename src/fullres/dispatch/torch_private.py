@@ -251,7 +251,7 @@ def remove_function_mode(mode: Any) -> None:
 
 def saved_tensors_of(node: Any) -> list[Tensor]:
     """Return what a node of autograd has saved, without calling any hook that would unpack it."""
-    saved = []
+    saved: list[Any] = []
     for name in [name for name in dir(type(node)) if name.startswith("_raw_saved_")]:
         with suppress(RuntimeError):  # A backward pass has freed them.
             found = getattr(node, name)

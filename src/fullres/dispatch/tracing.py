@@ -44,8 +44,8 @@ class Tracer:
         storages, step, info = self.storages, self.step, call.info
         position, made = len(step.infos), []
         reads = [self._use(record, position) for record in dict.fromkeys(call.records)]
-        for record in filter(None, map(storages.find, info.targets(call.args, call.kwargs))):
-            self._use(record, position).writes.append(position)
+        for target in filter(None, map(storages.find, info.targets(call.args, call.kwargs))):
+            self._use(target, position).writes.append(position)
         for place, tensor in enumerate(returned if type(returned) is tuple else (returned,)):
             record = storages.find(tensor) if isinstance(tensor, torch.Tensor) else None
             if record is not None and record not in self._traced:

@@ -18,7 +18,7 @@ from enum import Enum, auto
 from heapq import heappop, heappush
 from itertools import accumulate, pairwise
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -156,7 +156,7 @@ class _StepPlanner:
 
     def _recipe(self, gap: _Gap) -> _Recipe | None:
         """Return the ops that compute the storage again, from what exists at its next use."""
-        ops, replays, sources = self.trace.ops, [gap.ready - 1], {}
+        ops, replays, sources = self.trace.ops, [gap.ready - 1], dict[TracedStorage, None]()
         for position in replays:
             if not ops[position].is_replayable or len(replays) > LONGEST_RECIPE:
                 return None
@@ -206,9 +206,9 @@ class _StepPlanner:
     def _evict_enough(self, gaps: list[_Gap], downloads: list[_Gap], peak: int) -> bool:
         """Walk through the step, and free the cheapest bytes wherever it has too many."""
         excess, bus, delay = self.excess, self.rates.bus, 0.0
-        drops: list[tuple[bool, float, int, _Gap]] = []
-        swaps: list[tuple[bool, int, int, _Gap]] = []
-        copies: list[tuple[float, int, _Gap]] = []
+        drops: list[Any] = []  # Each of these heaps has tuples that end with a gap.
+        swaps: list[Any] = []
+        copies: list[Any] = []
         begun = 0
         for position in range(len(excess)):
             while excess[position] > 0:
@@ -223,7 +223,7 @@ class _StepPlanner:
                         heappush(drops, (gap.next <= peak, gap.price, begun, gap))
                 for heap in (drops, swaps, copies):
                     while heap and (heap[0][-1].leaves is not None or heap[0][-1].next <= position):
-                        heappop(heap)  # type: ignore[arg-type]
+                        heappop(heap)
                 now, prices = self.times[position] + delay, [inf, inf, inf]
                 if copies:
                     prices[0] = max(0.0, copies[0][0] - now) / copies[0][-1].storage.nbytes
@@ -297,7 +297,7 @@ class _StepPlanner:
         """Return the gaps that end sooner if this storage is recomputed at that position."""
         if gap.next > gap.storage.died and not gap.is_dropped:
             return []
-        found, stack = {}, [gap]
+        found, stack = dict[_Gap, None](), [gap]
         while stack:
             recipe = stack.pop().recipe
             for source in recipe.sources if recipe else ():

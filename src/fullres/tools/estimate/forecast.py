@@ -131,7 +131,7 @@ def _planned(profile: Profile, question: Question, limit: int) -> tuple[int, flo
     room = capacity - (profile.peak - trace.peak)
     plan = plan_step(trace, room, rates, host_room(question)) if room > 0 else None
     plain = max(trace.kernel_seconds, len(trace.ops) * rates.launch)
-    return plan and (plan.host_bytes, max(1.0, plan.seconds / plain))
+    return (plan.host_bytes, max(1.0, plan.seconds / plain)) if plan else None
 
 
 def forecast(profile: Profile, question: Question, limit: int) -> Forecast:
