@@ -178,7 +178,8 @@ def _parsed(path: Path) -> Iterator[Any]:
     log.addFilter(note)
     try:
         with tifffile.TiffFile(path) as file:
-            if not file.series or errors:
+            # OpenSlide finds a slide's levels itself, also where tifffile cannot.
+            if not file.pages or not (needs_openslide(file) or file.series) or errors:
                 raise ValueError(errors[0] if errors else "it holds no image")
             yield file
     finally:
