@@ -5,6 +5,7 @@ import multiprocessing
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -138,3 +139,106 @@ def test_estimate_reads_no_pixels(tmp_path, workers):
 @pytest.mark.slow
 def test_verify_agrees(tmp_path, slide):
     assert "same" in run_tool(tmp_path, "verify", "train.py", slide[0], "plain")
+
+
+def with_torchvision(image):
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    types = {tv_tensors.Image: torch.float64, "others": None}
+    steps = v2.RandomVerticalFlip(1), v2.RandomCrop(1400), v2.ToDtype(types, scale=True)
+    image = image.permute(2, 0, 1)
+    return v2.Compose(steps)(v2.ToImage()(image), tv_tensors.Mask(image.flip(0)))
+
+
+def with_monai(image):
+    from monai import transforms
+
+    steps = transforms.RandFlip(1.0, 0), transforms.ScaleIntensity(), transforms.RandRotate90(1.0)
+    return [transforms.Compose(steps).set_random_state(0)(image.permute(2, 0, 1).float())]
+
+
+def with_noise(image):
+    x = image.permute(2, 0, 1).double()
+    return (
+        x + torch.randn_like(x),
+        torch.rand_like(x.contiguous()),
+        x.float()[1:].clone().normal_(3),
+        torch.rand(3),
+    )
+
+
+class Transformed(torch.utils.data.Dataset):
+    def __init__(self, source, transform, count=2):
+        self.source, self.transform, self.count = source, transform, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        source = self.source
+        return self.transform(source.clone() if torch.is_tensor(source) else fullres.imread(source))
+
+
+@pytest.mark.parametrize("method", METHODS[:1])
+@pytest.mark.parametrize(
+    "transform", [with_torchvision, with_noise, pytest.param(with_monai, marks=pytest.mark.slow)]
+)
+def test_common_transforms_leave_it_in_the_file(slide, method, transform):
+    is_monai = transform is with_monai
+    loader = pytest.importorskip("monai.data").DataLoader if is_monai else DataLoader
+    pytest.importorskip("torchvision")
+    (wanted,) = loader(Transformed(slide[1], transform, 1))
+    with fullres.budget("1GiB", device="cpu"):
+        (batch,) = loader(
+            Transformed(slide[0], transform, 1), num_workers=1, multiprocessing_context=method
+        )
+        for got, want in zip(
+            *[[each] if is_monai else each for each in (batch, wanted)], strict=True
+        ):
+            assert type(got) is type(want)
+            assert is_virtual(got) or got.numel() == 3
+            assert torch.equal(got, want)
+        if is_monai:
+            assert torch.equal(batch.affine, wanted.affine)
+            assert len(batch.applied_operations[0]) == len(wanted.applied_operations[0]) > 0
+
+
+def patch_of(image, side):
+    return image[7 : 7 + side, 5 : 5 + side].flip(1).permute(2, 0, 1).float()
+
+
+@pytest.mark.parametrize("method", METHODS[:1])
+@pytest.mark.parametrize(
+    ("side", "count", "is_lazy"), [(900, 1, True), (400, 8, True), (400, 2, False)]
+)
+def test_a_batch_of_patches_is_computed_by_its_worker_only_if_it_is_small(
+    slide, method, side, count, is_lazy
+):
+    transform = partial(patch_of, side=side)
+    with fullres.budget("64MiB", device="cpu"):
+        data = Transformed(slide[0], transform, count)
+        (batch,) = DataLoader(data, count, num_workers=1, multiprocessing_context=method)
+        assert is_virtual(batch) == is_lazy
+        assert torch.equal(batch[-1, 0], transform(slide[1])[0])
+
+
+def through_numpy(image):
+    return image.numpy()[:9].copy()
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_step_that_reads_all_pixels_is_named_once(slide, monkeypatch):
+    monkeypatch.setattr(standby, "_LARGE", 1 << 20)
+    monkeypatch.setattr("fullres.compat.loaders._said", [])
+    data = Transformed(slide[0], through_numpy, 4)
+    loader = DataLoader(data, num_workers=2, multiprocessing_context="fork")
+    with pytest.warns(UserWarning, match="needs all pixels") as said:
+        batches = [*loader, *loader]
+    (warning,) = [each for each in said if "fullres" in str(each.message)]
+    assert (warning.filename, warning.lineno) == (
+        __file__,
+        through_numpy.__code__.co_firstlineno + 1,
+    )
+    assert all(torch.equal(batch[0], slide[1][:9]) for batch in batches)

@@ -45,12 +45,17 @@ def in_inference_mode(x):
 
 
 class Subclass(torch.Tensor):
-    pass
+    def new_empty(self, size):  # which `deepcopy` needs
+        return torch.empty(size, dtype=self.dtype).as_subclass(Subclass)
 
 
 USES = {
     "ops": lambda x: (x.flip(0).double() - x.double().mean()) / torch.tensor([1.0, 2, 3]),
-    "no rule": lambda x: x[..., 0].double().median(),
+    "no rule": lambda x: x[..., 0].double().mode(),
+    "statistics": lambda x: [x.median(), x.unique(), torch.quantile(x.double(), 0.9)],
+    "like it": lambda x: [torch.ones_like(x.double()), x.new_zeros(3), x.new_ones(900, 900)],
+    "pickled subclass": lambda x: pickle.loads(pickle.dumps(x.as_subclass(Subclass))),
+    "copied subclass": lambda x: [copy.deepcopy(y := x.as_subclass(Subclass)), y.zero_()][0],
     "masks": lambda x: x[x > 200],
     "item": lambda x: x[4, 5, 1].item(),
     "a list of elements": lambda x: torch.tensor([x[4, 5, 1], x[6, 7, 2]]),
@@ -141,3 +146,26 @@ def test_it_is_written_without_a_budget(tmp_path, slide):
     fullres.imwrite(tmp_path / "a.npy", image.flip(1))
     assert standby.record_of(image)
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), slide[1][:, ::-1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)], ids=str)
+def test_noise_is_lazy_and_leaves_the_same_random_stream(slide, monkeypatch, dtype, order):
+    def draws(image):
+        torch.manual_seed(0)
+        x = image[1:, 1:].to(dtype).permute(order)
+        return torch.randn_like(x), torch.rand_like(x), x.clone().normal_(2, 3), torch.randn(5)
+
+    monkeypatch.setattr("fullres.dispatch.noise._SHORTEST_RUN", 1 << 14)
+    want, got = draws(torch.tensor(slide[1])), draws(fullres.imread(slide[0]))
+    assert all(map(standby.record_of, got[:3]))
+    assert [each.stride() for each in got] == [each.stride() for each in want]
+    assert torch.equal(got[0][1:3, 2:200, 1:3], want[0][1:3, 2:200, 1:3])
+    assert all(map(torch.equal, got, want))
+
+
+def test_a_subclass_stays_in_the_file_and_equals_its_type(slide):
+    half = fullres.imread(slide[0]).as_subclass(Subclass) / 2
+    assert standby.record_of(half)
+    assert {Subclass: "found"}[type(half)] == "found"
+    assert type(half.sum()) is type(pickle.loads(pickle.dumps(half))) is Subclass

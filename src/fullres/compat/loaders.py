@@ -7,7 +7,9 @@ budget this stays once it is installed, since a loader may start outside any bud
 import io
 import marshal
 import pickle
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
 from multiprocessing.reduction import ForkingPickler
@@ -20,17 +22,23 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
-from ..dispatch import standby, torch_private
-from ..dispatch.file_tensor import FileTensor, as_file_tensor, as_plain, read_whole
+from ..diagnostics.source_location import locate_op
+from ..dispatch import quantile, standby, torch_private
+from ..dispatch.file_tensor import FileTensor, as_file_tensor, as_plain, read_whole, with_type
 from ..dispatch.portable import is_intact, portable, reads_a_file, stored_inputs
 from ..dispatch.session import Session
 from ..ir.box import Shape
-from ..ir.node import Node
+from ..ir.node import Node, SourceLocation
 from ..ir.traversal import pending
 from ..ops.registry import Layout, Unsupported
-from ..sizes import MIB
+from ..sizes import MIB, format_size
+from . import quantiles
+from .patch import wrap
 
 _MOST_STORED = 16 * MIB  # of constants in a description, such as a mean or a filter
+_for_good = ExitStack()
+_whole_reads: list[tuple[SourceLocation, int]] = []  # In a worker, it goes with the next tensor.
+_said: list[SourceLocation] = []
 
 
 def lazy_tensor(node: Node, strides: Shape) -> Tensor:
@@ -54,18 +62,69 @@ def lazy_tensor(node: Node, strides: Shape) -> Tensor:
 
 @cache
 def _install() -> None:
-    resolve_name(torch_private.COLLATORS)[FileTensor] = _collate
-    for kind in (Tensor, FileTensor):
-        ForkingPickler.register(kind, _reduce)
+    if not quantiles.in_a_session.missing():
+        _for_good.enter_context(quantile.without_sorting())
+    collators = resolve_name(torch_private.COLLATORS)
+    module = import_module(collators[Tensor].__module__)  # MONAI calls the function by its name.
+    wrap(module, name := collators[Tensor].__name__, _collate)
+    collators[Tensor] = getattr(module, name)
+    ForkingPickler.register(Tensor, _reduce)
+    ForkingPickler.reducer_override = _reduce_first  # type: ignore[method-assign, assignment]
+    standby.before_a_whole_read.append(_note_whole_read)
 
 
-def _collate(batch: list[Tensor], *, collate_fn_map: Any = None) -> Tensor:
-    return torch.stack(batch)
+def _collate(original: Callable[..., Tensor], batch: list[Tensor], **options: Any) -> Tensor:
+    """Compute a small batch of patches here, on the worker's core, and leave any other lazy."""
+    if any(isinstance(sample, FileTensor) for sample in batch):
+        sizes = [sample.nbytes for sample in batch]
+        if max(sizes) > standby.TILE or sum(sizes) > standby.share or not get_worker_info():
+            return torch.stack(batch)
+        batch = list(map(_computed, batch))
+    return original(batch, **options)
+
+
+def _computed(sample: Tensor) -> Tensor:
+    if not isinstance(sample, FileTensor):
+        return sample
+    values = standby.exposed(as_plain(sample), "__reduce_ex__")
+    return with_type(values, getattr(sample, "own_type", Tensor), vars(sample))
+
+
+def _note_whole_read(nbytes: int) -> None:
+    if get_worker_info() and not _whole_reads:
+        _whole_reads.append((locate_op(""), nbytes))
+
+
+def _say_once(origin: SourceLocation, nbytes: int, tensor: Tensor) -> Tensor:
+    """Warn in the main process, which outlives the workers of each epoch."""
+    if not _said:
+        _said.append(origin)
+        warnings.warn_explicit(
+            "fullres: a step of a data loader needs all pixels of a sample at once, so each "
+            f"worker holds {format_size(nbytes)} or more, outside any budget. NumPy does that, and "
+            "so does a large tensor that is not from the file, such as torch.randn(x.shape) where "
+            "torch.randn_like(x) would do. Or do the step after the loader, inside the budget.",
+            UserWarning, origin.file or "<data loader>", origin.line,
+        )  # fmt: skip
+    return tensor
+
+
+def _reduce_first(pickler: Any, item: Any) -> Any:
+    """Reduce what no table of types can, since a lazy subclass equals its library's own."""
+    if _whole_reads and isinstance(item, Tensor):
+        return _say_once, (*_whole_reads.pop(), item)
+    if not isinstance(item, FileTensor):
+        return NotImplemented
+    if kind := getattr(item, "own_type", None):
+        return with_type, (as_file_tensor(item), kind, vars(item))
+    return _reduce(item)
 
 
 def _reduce(tensor: Tensor) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     try:
-        node = _portable_node(tensor) if tensor.is_cpu and not tensor.requires_grad else None
+        is_patch = tensor.numel() * tensor.itemsize <= standby.TILE and get_worker_info()
+        may_wait = tensor.is_cpu and not tensor.requires_grad and not is_patch
+        node = _portable_node(tensor) if may_wait else None
         if node is not None:
             strides = torch.empty_like(tensor, device="meta").stride()
             return _rebuild, (_describe(node), strides)

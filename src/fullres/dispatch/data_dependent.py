@@ -8,6 +8,7 @@ from ..ir.box import Grid, volume, whole
 from ..ir.node import Node
 from ..ops.aten.masked import Counting, MaskCounts
 from ..ops.registry import AfterReading
+from ..runtime.executor import holding
 from .materialize import Materializer
 
 
@@ -29,6 +30,9 @@ def count_and_finish(materializer: Materializer, counting: Counting) -> Node:
 def read_and_finish(materializer: Materializer, reading: AfterReading) -> Any:
     """Compute the numbers that a rule asked for, and let the rule build its results."""
     numbers = reading.numbers
-    materializer.compute([numbers])
-    assert numbers.data is not None
-    return reading.finish(numbers.data.read(whole(numbers.shape)).flatten().tolist())
+    with holding([numbers, *reading.read_again]):
+        materializer.compute([numbers])
+        assert numbers.data is not None
+        outcome = reading.finish(numbers.data.read(whole(numbers.shape)).flatten().tolist())
+        is_done = not isinstance(outcome, AfterReading)
+        return outcome if is_done else read_and_finish(materializer, outcome)

@@ -1,12 +1,14 @@
 """The type of a tensor that is still in its file while no budget is there to see its ops."""
 
+import copy
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from . import standby, torch_private
+from . import quantile, standby, torch_private
 from .op_info import OpCall, info_of, map_tensors
 
 
@@ -18,11 +20,13 @@ class FileTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if not all(kind is cls or torch_private.is_plain_type(kind) for kind in types):
+        if not all(
+            issubclass(kind, FileTensor) or torch_private.is_plain_type(kind) for kind in types
+        ):
             return NotImplemented
         info, is_watched = info_of(op), standby.is_watched()
         if info.is_composite:
-            return torch_private.call_decomposed(op, args, kwargs or {})
+            return quantile.expand(op, args, kwargs or {})
         aliases: list[tuple[Tensor, Tensor]] = []
 
         def unwrap(tensor: Tensor) -> Tensor:
@@ -52,6 +56,51 @@ class FileTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def as_subclass(self, cls: Any) -> Any:
+        kind = getattr(cls, "own_type", cls)
+        is_lazy = standby.record_of(self) and not standby.is_watched() and not self.requires_grad
+        if is_lazy and (kind is Tensor or kind is FileTensor):
+            return as_file_tensor(self)
+        if is_lazy and torch_private.is_plain_type(kind):
+            return torch_private.alias_of_type(_in_a_file(kind), self, False)
+        return _on_plain("as_subclass")(self, kind)
+
+
+class _StandIn(type(Tensor)):  # type: ignore[misc]
+    """Makes a type equal to its `own_type`, since transforms look up what to do by a sample's."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls.own_type is getattr(other, "own_type", other)
+
+    def __hash__(cls) -> int:
+        return hash(cls.own_type)
+
+
+@cache
+def _in_a_file(kind: type[Tensor]) -> type[Tensor]:
+    """Return the lazy form of a library's subclass, such as torchvision's `Image`."""
+
+    def torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own_types = tuple([getattr(each, "own_type", each) for each in types])
+        return kind.__torch_function__(func, own_types, args, kwargs)
+
+    def reduce(tensor: Tensor, protocol: Any) -> Any:
+        values = standby.exposed(as_plain(tensor), "__reduce_ex__")
+        return with_type(values, kind, vars(tensor)).__reduce_ex__(protocol)
+
+    def deepcopy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+        return with_type(as_file_tensor(tensor).clone(), kind, copy.deepcopy(vars(tensor), memo))
+
+    members = {"own_type": kind, "__module__": kind.__module__, "__reduce_ex__": reduce}
+    members |= {"__torch_function__": classmethod(torch_function), "__deepcopy__": deepcopy}
+    return _StandIn(kind.__name__, (FileTensor, kind), members)
+
+
+def with_type(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:
+    result = tensor.as_subclass(kind)
+    vars(result).update(attributes)
+    return result
 
 
 def as_plain(tensor: Tensor) -> Tensor:
@@ -90,6 +139,6 @@ def _on_plain(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in (*torch_private.EXPORTS, *torch_private.PEEKS, *standby.READERS, "as_subclass"):
+for _name in (*torch_private.EXPORTS, *torch_private.PEEKS, *standby.READERS):
     if hasattr(Tensor, _name):
         setattr(FileTensor, _name, _on_plain(_name))

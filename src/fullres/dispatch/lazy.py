@@ -88,9 +88,10 @@ def build(
     )
 
     def assemble(returned: Any) -> Built:
-        known = layouts or (masked_layout(info, args, returned),)
         single = not isinstance(returned, tuple)
-        results = list(zip([returned] if single else returned, known))
+        returns = [returned] if single else returned
+        known = layouts or [masked_layout(info, args, node) for node in returns]
+        results = list(zip(returns, known))
         require(len(results) == len(known))
         for node, layout in results:
             require(not node or (node.shape, node.dtype) == (layout.shape, layout.dtype))
@@ -99,11 +100,6 @@ def build(
         if info.in_place:
             stored, resolve = _as_stored(args[0])
             writes, results = [(stored, resolve(returned))], []
-        for compared in [tensors[node] for node in call.compared]:
-            record = storages.find(compared)
-            if record is not None and record.node is not None:
-                record.node.is_compared = True
-                call.eager += [record.node] * compared.requires_grad
         made = [*[new for _, new in writes], *[node for node, _ in results if node]]
         nodes = pending([*made, *call.eager], _Older(first))
         flags = current_flags() if any(n.tile_op and n.tile_op.flops for n in nodes) else None
@@ -112,11 +108,21 @@ def build(
         return Built(results, writes, call.eager, single, origin)
 
     outcome = rule(call, *positional, **named)
+    for compared in [tensors[node] for node in call.compared]:
+        record = storages.find(compared)
+        if record is not None and record.node is not None:
+            record.node.is_compared = True
+            call.eager += [record.node] * compared.requires_grad
     if isinstance(outcome, Counting):
         return Built([], [], [], True, origin, lambda m: assemble(count_and_finish(m, outcome)))
     if isinstance(outcome, AfterReading):
-        single = len(layouts) == 1
-        return Built([], [], [], single, origin, lambda m: assemble(read_and_finish(m, outcome)))
+
+        def after_reading(materializer: Materializer) -> Built:
+            if call.compared:
+                materializer.compute(call.eager)
+            return assemble(read_and_finish(materializer, outcome))
+
+        return Built([], [], [], info.returns_one, origin, after_reading)
     return assemble(outcome)
 
 

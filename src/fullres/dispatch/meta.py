@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.aten.workspace import workspace
-from ..ops.registry import Layout
+from ..ops.registry import SIZED_BY_DATA, Layout
 from ..sizes import MIB
 from .op_info import OpCall, OpInfo, tensors_in
 from .strides import layouts_of
@@ -75,10 +75,12 @@ def _predict(
     dense = [t for t in tensors if t.layout is torch.strided and not t.is_nested]
     inputs = sum(tensor.nbytes for tensor in dense)
     strided = len(dense) == len(tensors) and kwargs.get("layout") in (None, torch.strided)
-    if not strided or info.op.namespace not in ("aten", "torchvision"):
+    if not strided or info.op.namespace not in ("aten", "torchvision", "fullres"):
         return Prediction(None, 0, 2 * inputs)
     if not info.returns_tensors or info.name == "lift_fresh":  # which announces an existing tensor
         return Prediction(None, 0, 0)
+    if info.rule in SIZED_BY_DATA:
+        return Prediction((), 0, 2 * inputs + workspace(info.name, args, tensors, 0))
     if info.is_foreach:
         made = (
             0

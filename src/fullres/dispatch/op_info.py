@@ -86,6 +86,7 @@ class OpInfo:
         )
         self.takes_storage = [str(a.type) for a in schema.arguments[1:2]] == ["Storage"]  # `set_`
         self.returns_tensors = any("Tensor" in str(r.type) for r in schema.returns)
+        self.returns_one = len(schema.returns) == 1
         self.functional = _functional_twin(op, self.name) if self.in_place else op
         self.is_pointwise = namespace == "aten" and self._is_pointwise()
         # Whether a call that ran out of memory has changed nothing. These allocate first.

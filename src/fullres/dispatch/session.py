@@ -19,7 +19,7 @@ from ..memory.file_backed import is_file_backed
 from ..memory.oom import BudgetError, InternalOOM
 from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import MIB, Size, format_size
-from . import leftovers, mkldnn, standby, torch210_views, torch_private
+from . import leftovers, mkldnn, quantile, standby, torch210_views, torch_private
 from .aside import StandAside
 from .device_selection import DeviceSelection
 from .dispatcher import SMALLEST_LIMIT, Engine
@@ -177,8 +177,8 @@ class Session:
         if op is _CONVOLUTION and torch_private.is_tracing():
             return self.mode.call_traced(args)
         if info.is_composite:
-            with self.sizes_in_memory(op, args) as resident:
-                return self.mode.call_composite(op, resident, kwargs)
+            with self.sizes_in_memory(op, args) as resident, self.mode.pushed():
+                return quantile.expand(op, resident, kwargs)
         if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(
             args[0], engine.storages if engine else None
         ):

@@ -8,12 +8,13 @@ A budget takes a storage over at its first op, and hands it back when it ends.
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from ..devices.cpu import CpuBackend
 from ..devices.registry import HOST
@@ -22,19 +23,21 @@ from ..ir.node import Node, Streamed
 from ..memory.chunk_cache import CACHE
 from ..memory.host_memory import host_memory
 from ..ops.primitives.map import cast
-from ..ops.registry import Layout, Unsupported
+from ..ops.registry import Layout, Unsupported, aten
 from ..planner.regions import files_read
-from ..sizes import GIB, MIB
+from ..sizes import GIB, KIB, MIB
 from . import torch210_views, torch_private
 from .dispatcher import Engine
 from .meta import predict
+from .noise import noise
 from .observer import Unobserved
-from .op_info import OpCall, map_tensors
+from .op_info import OpCall, info_of, map_tensors
 from .portable import portable, reads_a_file
 from .routing import NOT_RUN
 from .storage_record import StorageRecord
 
 TILE = 4 * MIB  # Results up to this size are computed at once.
+_TINY = 64 * KIB  # In a loader's worker only these are, since a batch may be many times a sample.
 # For these methods a copy of a view will do. The conversions run with no mode in `torch.tensor`.
 READERS = (
     "tolist", "__reduce_ex__", "__format__", "__float__", "__int__", "__index__", "__bool__",
@@ -46,6 +49,8 @@ _NO_LIMIT = 1 << 60
 engines: dict[torch.device, Engine] = {}
 _lock = threading.RLock()
 _budgets: list[object] = []  # It has an entry while a budget is active.
+share = 32 * MIB  # of the latest budget, which a forked worker may fill with one batch
+before_a_whole_read: list[Callable[[int], None]] = []  # They are given the bytes of a large image.
 
 
 @contextmanager
@@ -64,7 +69,9 @@ def is_watched() -> bool:
 
 def caching_for(budget: Engine) -> AbstractContextManager[None]:
     """Give the cache of decoded chunks its share of a budget, or under a GPU's of the host."""
+    global share
     memory = budget.pool.limit if budget.backend.is_host else host_memory().available // 2
+    share = min(memory // 8, _LARGE)
     return CACHE.sized(min(memory // 8, GIB), budget.backend.folder)
 
 
@@ -93,7 +100,9 @@ def record_of(tensor: Tensor) -> StorageRecord | None:
 
 
 def is_involved(call: OpCall) -> bool:
-    return any(map(record_of, call.tensors[1:] if call.info.ignores_first else call.tensors))
+    # With no budget to hold it, what is made like a lazy tensor is lazy too.
+    skips_first = call.info.ignores_first and _budgets
+    return any(map(record_of, call.tensors[1:] if skips_first else call.tensors))
 
 
 def run(call: OpCall, budget: Engine | None) -> Any:
@@ -123,6 +132,8 @@ def materialize(tensor: Tensor) -> None:
     """Give a tensor's storage memory and its values, if it is here."""
     with in_use():
         if record := record_of(tensor):
+            for tell in before_a_whole_read if record.nbytes > _LARGE else ():
+                tell(record.nbytes)
             engines[tensor.device].materializer.materialize([record])
 
 
@@ -166,9 +177,31 @@ def _run(call: OpCall, budget: Engine | None) -> Any:
     # A large operand would have to be borrowed, and nothing here would see it change.
     plain = [t for t in call.tensors if not record_of(t) and (t.nbytes >= TILE or t.is_sparse)]
     trains = torch_private.backward_pass() >= 0 or any(t.requires_grad for t in call.tensors)
-    if plain or trains or info.is_random or not all(map(record_of, targets)):
+    if plain or trains or not all(map(record_of, targets)):
         return NOT_RUN
+    if info.is_random:
+        return _draw(call, engine)
+    if get_worker_info():  # What it stores would have to travel, or all the pixels.
+        engine.large, engine.executor.costs.keeps_results = _TINY, False
     return engine.run(call) if info.rule is not None else NOT_RUN
+
+
+def _draw(call: OpCall, engine: Engine) -> Any:
+    """Return lazy noise in the shape of the first argument, or `NOT_RUN`."""
+    info, first = call.info, call.args[0]
+    if call.device != HOST or len(call.tensors) > 1 or not (info.in_place or info.ignores_first):
+        return NOT_RUN
+    (layout,) = predict(call, exact=True).results or [None]
+    if layout is None or not is_dense(layout.shape, layout.strides):
+        return NOT_RUN
+    if (node := noise(info.name, call.args[1:], layout, call.kwargs.get("generator"))) is None:
+        return NOT_RUN
+    drawn = engine.storages.new_virtual(node, layout, True)
+    return (
+        run(OpCall(info_of(aten.copy_.default), (first, drawn), {}), None)
+        if info.in_place
+        else drawn
+    )
 
 
 def _upload(call: OpCall, source: Tensor, budget: Engine) -> Any:
@@ -198,6 +231,8 @@ def _with_values(call: OpCall) -> OpCall:
     written = [record_of(target) for target in targets]
 
     def resident(tensor: Tensor) -> Tensor:
+        if call.info.ignores_first and tensor is call.args[0]:
+            return tensor
         if (record := record_of(tensor)) and record not in written and not call.info.needs_storage:
             tensor = engines[tensor.device].materializer.excerpt(tensor)
         materialize(tensor)

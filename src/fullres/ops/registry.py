@@ -1,6 +1,6 @@
 """The table of tiling rules, and what a rule is told about the call it serves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 # Tiling these saves memory but no time, so they run whole when that is comfortable.
 LAST_RESORT: set[str] = set()
+SIZED_BY_DATA: set[Rule] = set()  # Only the nodes of these rules tell their results' shapes.
 # What a rule gets for a tensor without elements. Such a node has a shape and is never read.
 Empty = Literal["refused", "as None", "as a node"]
 _EMPTY: dict[Rule, Empty] = {}
@@ -59,10 +60,13 @@ class AfterReading(NamedTuple):
     """What a rule returns if its geometry depends on a few numbers in the data."""
 
     numbers: Node
-    finish: Callable[[list[Any]], Any]  # takes them as a flat list, and returns the rule's nodes
+    finish: Callable[[list[Any]], Any]  # takes them as a flat list, and returns as a rule does
+    read_again: Sequence[Node] = ()  # inputs of the numbers to which `finish` adds readers
 
 
-def rule(*names: str, last_resort: bool = False, empty: Empty = "refused") -> Callable[[R], R]:
+def rule(
+    *names: str, last_resort: bool = False, empty: Empty = "refused", sized_by_data: bool = False
+) -> Callable[[R], R]:
     """Register `function(call, *arguments)` for ops, named as "sum" or as "max.dim".
 
     It gets every argument of the schema, with nodes in place of tensors, and returns a node for
@@ -71,6 +75,8 @@ def rule(*names: str, last_resort: bool = False, empty: Empty = "refused") -> Ca
 
     def register(function: R) -> R:
         _EMPTY[function] = empty
+        if sized_by_data:
+            SIZED_BY_DATA.add(function)
         for name in names:
             qualified = name if "::" in name else f"aten::{name}"
             RULES[qualified] = function

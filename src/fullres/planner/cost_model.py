@@ -25,6 +25,7 @@ class CostModel:
         self.resize(tile or backend.tile_size(pool.limit))
         self.piecewise = backend.is_asynchronous  # see `run_tile`
         self.tasks_ahead = 24 if backend.is_asynchronous else 8
+        self.keeps_results = True  # Otherwise only small ones outlive their pipeline.
         self.clock = Clock(lambda: self.bus)
         self._flops: dict[torch.dtype, float] = {}
 
@@ -89,8 +90,14 @@ class CostModel:
         # On a GPU, a second pass over stored blocks costs more than a smaller cache of them.
         return (pool.limit - fixed) * (2 if self.backend.is_asynchronous else 1) // 3
 
+    def room_to_keep(self) -> int:
+        """Return the bytes of costly results that may outlive a pipeline without spilling."""
+        return self.pool.room if self.keeps_results else self.tile
+
     def prices(self) -> Prices:
         """Return what storing and recomputing add to a step that runs in tiles."""
+        if not self.keeps_results:
+            return Prices(0, 1, 0, 0, lambda dtype: 0, True)
         if self.backend.is_asynchronous:
             read, cheap = EXPOSED / self.bus, POINTWISE_PASSES / self.bandwidth
             return Prices(read, 1.5 * read, cheap, 2 * cheap, lambda t: 1 / self.flops(t), True)

@@ -62,7 +62,7 @@ class Planner:
     def plan(self, agenda: Agenda, may_regrid: bool) -> Plan | Prerequisites | Regrid:
         """Return the next pipeline of the agenda, or what must happen before it."""
         nodes, agenda.taken = self._gather(agenda.roots, agenda.ends)
-        remat = decide(nodes, agenda.targets, self.costs.prices(), self.pool.room)
+        remat = decide(nodes, agenda.targets, self.costs.prices(), self.costs.room_to_keep())
         results: dict[Node, BlockArray] = {}
         groups: list[FusionGroup] = []
         for node in self._boundaries(nodes, remat.kept):

@@ -33,7 +33,7 @@ class Executor:
 
     def compute(self, targets: Collection[Node], also: Collection[Node] = ()) -> None:
         """Give each target its data. For `also`, do the costly work and keep what pays."""
-        with _holding(targets):
+        with holding(targets):
             self.resume([*targets, *also])
             for node in targets:
                 if node.data is None and node.nbytes <= self.costs.tile:
@@ -62,7 +62,7 @@ class Executor:
     def _run(
         self, targets: Collection[Node], progress: Progress, also: Collection[Node] = ()
     ) -> None:
-        with _holding(targets), self.pool.pipelining(self.costs.ahead):
+        with holding(targets), self.pool.pipelining(self.costs.ahead):
             agenda = self.planner.agenda(targets, also)
             while agenda.roots:
                 self.timers.begin_planning()
@@ -84,7 +84,7 @@ class Executor:
         most = region_bytes(self.costs)
         if first.data or others or not (plan := plan_as_one_tile(first, self.costs, most)):
             return self._run(parts, progress)
-        with _holding(parts):
+        with holding(parts):
             self._run_plan(plan, progress)
 
     def _run_plan(self, plan: Plan, progress: Progress) -> None:
@@ -115,7 +115,8 @@ class Executor:
 
 
 @contextmanager
-def _holding(nodes: Collection[Node]) -> Iterator[None]:
+def holding(nodes: Collection[Node]) -> Iterator[None]:
+    """Keep these nodes computable, and their blocks alive, meanwhile."""
     for node in nodes:
         node.holders += 1
     try:

@@ -33,7 +33,11 @@ def workspace(name: str, args: Sequence[Any], inputs: Sequence[Tensor], results:
         return gathered
     if any(word in name for word in _LOSSES):
         return gathered + 3 * max(sizes)
-    if name in ("sort", "topk", "median", "kthvalue") or "unique" in name:
+    if (
+        name in ("sort", "topk", "kthvalue", "order_statistics")
+        or "median" in name
+        or "unique" in name
+    ):
         return results + 16 * inputs[0].numel()  # a copy of the values, and their indices
     return gathered + results
 

@@ -160,10 +160,12 @@ def along(
     return mapped(kernel, shape, dtype, inputs, axes, unsplit=unsplit, **options)
 
 
-def at_once(kernel: Kernel, shape: Sequence[int], dtype: torch.dtype, *inputs: Node) -> Node:
+def at_once(
+    kernel: Kernel, shape: Sequence[int], dtype: torch.dtype, *inputs: Node, **options: Any
+) -> Node:
     """Apply `kernel` to whole inputs, which suits small ones such as per-channel statistics."""
     axes = [[None] * node.rank for node in inputs]
-    return mapped(kernel, shape, dtype, inputs, axes, unsplit=range(len(shape)))
+    return mapped(kernel, shape, dtype, inputs, axes, unsplit=range(len(shape)), **options)
 
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
