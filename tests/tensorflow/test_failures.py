@@ -12,7 +12,7 @@ from tensorflow_harness import SHAPE, TILE, Network, assert_same, flat, in_tiles
 
 import fullres
 from fullres.api import show_progress
-from fullres.tensorflow import tf_private
+from fullres.tensorflow.core import tf_private
 
 
 @pytest.fixture(params=["function", "session"])

@@ -23,7 +23,7 @@ def serving_tensorflow(session: Session) -> Iterator[None]:
             try:
                 if tuple(map(int, release.split(".")[:2])) < _OLDEST:
                     raise ImportError("it is older than 2.10")
-                from .hooks import hooking
+                from .entry.hooks import hooking
             except (ImportError, AttributeError) as error:
                 _refuse(release, error)
             else:

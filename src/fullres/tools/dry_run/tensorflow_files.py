@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...compat.patch import wrap
-from ...tensorflow import tf_private
-from ...tensorflow.tf_private import tf
+from ...tensorflow.core import tf_private
+from ...tensorflow.core.tf_private import tf
 from .file_sandbox import routed
 
 _IN_MEMORY = "ram://"

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ...compat.patch import wrap
-from ...tensorflow import op_types, tf_private
-from ...tensorflow.graph import read_session
-from ...tensorflow.tf_private import tf
+from ...tensorflow.core import op_types, tf_private
+from ...tensorflow.core.tf_private import tf
+from ...tensorflow.graph.graph import read_session
 
 _SCOPE = "fullres_record"
 

@@ -16,9 +16,9 @@ from ...compat.patch import wrap
 from ...diagnostics.source_location import SourceLocation
 from ...dispatch.op_info import OpCall
 from ...dispatch.session import Session
-from ...tensorflow.kernel import Kernel
-from ...tensorflow.placement import Placement
-from ...tensorflow.tf_private import tf
+from ...tensorflow.core.kernel import Kernel
+from ...tensorflow.core.tf_private import tf
+from ...tensorflow.interpreter.placement import Placement
 from ..dry_run.tensorflow_step import TensorFlowStep
 from .memory_trace import Kind, Lifetime, MemoryTrace
 from .profile import Profile

@@ -10,7 +10,7 @@ import torch
 
 from ...compat.import_hooks import when_imported
 from ...dispatch import torch_private
-from ...tensorflow.tf_private import tf
+from ...tensorflow.core.tf_private import tf
 from ..dry_run.tensorflow_step import Recorded, TensorFlowStep
 from .record import Observed, perturb
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .attributes import VARIANT
-from .kernel import Kernel
+from ..core.attributes import VARIANT
+from ..core.kernel import Kernel
+from ..core.tf_private import tf
+from ..core.values import Value
 from .placement import Placement
-from .tf_private import tf
-from .values import Value
 
 Dims = list[int] | None  # with -1 for what is unknown
 _INT32 = tf.int32.as_datatype_enum

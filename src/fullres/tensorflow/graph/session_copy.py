@@ -7,10 +7,10 @@ TensorFlow's optimiser can add a control edge to the op that is fed, which then 
 from collections.abc import Sequence
 from typing import Any
 
-from . import tf_private
-from .attributes import is_handle
+from ..core import tf_private
+from ..core.attributes import is_handle
+from ..core.tf_private import tf
 from .graph import needed_ops
-from .tf_private import tf
 
 SCOPE = "fullres_part"  # This begins the name of each op that is added to a program's graph.
 

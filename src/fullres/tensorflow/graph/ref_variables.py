@@ -6,11 +6,11 @@ memory. Either way it sees the values of the moment at which it runs.
 
 from itertools import chain
 
-from . import op_types, tf_private
-from .attributes import REFERENCE, types_of
-from .frames import in_order
+from ..core import op_types, tf_private
+from ..core.attributes import REFERENCE, types_of
+from ..core.op_types import READ, Role
 from .graph import GraphOp, Output, Subgraph, predecessors
-from .op_types import READ, Role
+from .while_loops import in_order
 
 
 def add_reads(graph: Subgraph) -> None:

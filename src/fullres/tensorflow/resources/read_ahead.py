@@ -12,11 +12,12 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, proxy
 
-from ..compat.import_hooks import when_imported
-from ..compat.patch import wrapped
-from ..devices.registry import is_host
-from ..dispatch.session import Session
-from . import gpu, tf_private
+from ...compat.import_hooks import when_imported
+from ...compat.patch import wrapped
+from ...devices.registry import is_host
+from ...dispatch.session import Session
+from ..core import tf_private
+from . import gpu
 
 _QUIET = 0.25  # seconds for which the gate must stay open, since the next step may begin soon
 _LONGEST_PAUSE = 120  # seconds

@@ -9,15 +9,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..compat.patch import wrapped
-from ..dispatch.session import Session
-from . import gpu, host_memory, tf_private
+from ...compat.patch import wrapped
+from ...dispatch.session import Session
+from ..core import tf_private
+from ..graph.session_copy import SCOPE
+from ..interpreter.virtual_tensor import VirtualTensor, real
+from ..resources import gpu, host_memory
+from ..resources.read_ahead import Gate, holding_keras_back
 from .eager import EagerOps
 from .functions import Function
-from .read_ahead import Gate, holding_keras_back
-from .session_copy import SCOPE
 from .sessions import SessionCall
-from .virtual_tensor import VirtualTensor, real
 
 
 @contextmanager

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from . import dilation, op_types
+from ..core import op_types
+from ..core.kernel import Kernel
+from ..core.op_types import Role
+from ..core.tf_private import tf
+from ..core.values import DEAD, Handle, Value
+from ..graph.graph import constant_of
+from ..graph.schedule import Instruction
+from . import dilation
 from .containers import Containers, OptionalValue, TensorList
 from .dilation import Scattered
-from .graph import constant_of
-from .kernel import Kernel
-from .op_types import Role
 from .placement import Placement
-from .schedule import Instruction
-from .tf_private import tf
-from .values import DEAD, Handle, Value
 
 
 def run_special(placement: Placement, kernel: Kernel, inputs: list[Any]) -> list[Any] | None:

@@ -8,23 +8,23 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..diagnostics.warn import WarnOnce
-from ..dispatch.session import Session
-from . import op_types, tf_private
-from .attributes import REFERENCE, RESOURCE, VARIANT, is_handle
-from .graph import read_session
-from .interpreter import Call, Interpreter
-from .op_types import READ, Role
-from .placement import Placement
-from .random_ops import RandomStreams, is_seeded
-from .read_ahead import Gate
-from .references import add_reads
+from ...diagnostics.warn import WarnOnce
+from ...dispatch.session import Session
+from ..core import op_types, tf_private
+from ..core.attributes import REFERENCE, RESOURCE, VARIANT, is_handle
+from ..core.op_types import READ, Role
+from ..core.tf_private import tf
+from ..core.values import DEAD, Handle, Value
+from ..graph.graph import read_session
+from ..graph.ref_variables import add_reads
+from ..graph.schedule import Instruction, Schedule
+from ..graph.session_copy import FedCopy, empty_like, new_scope
+from ..interpreter.interpreter import Call, Interpreter
+from ..interpreter.placement import Placement
+from ..interpreter.random_ops import RandomStreams, is_seeded
+from ..interpreter.special_ops import plain_value
+from ..resources.read_ahead import Gate
 from .routing import GraphRoute, engine_of
-from .schedule import Instruction, Schedule
-from .session_copy import FedCopy, empty_like, new_scope
-from .special_ops import plain_value
-from .tf_private import tf
-from .values import DEAD, Handle, Value
 
 # What these make lasts for one call of the session, or cannot be fed to the next.
 _BOUND_TO_ONE_CALL = re.compile(

@@ -12,13 +12,13 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from ..devices.cpu import ProcessProbe, before_trim
-from ..diagnostics.warn import WarnOnce
-from ..dispatch.dispatcher import Engine
-from ..dispatch.session import Session
-from ..sizes import MIB, format_size
-from . import tf_private
-from .tf_private import tf
+from ...devices.cpu import ProcessProbe, before_trim
+from ...diagnostics.warn import WarnOnce
+from ...dispatch.dispatcher import Engine
+from ...dispatch.session import Session
+from ...sizes import MIB, format_size
+from ..core import tf_private
+from ..core.tf_private import tf
 
 _PIECE = 4 * MIB
 _released: list[int] = []  # the sizes of the tensors that have ended since the last trim

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..diagnostics.source_location import standing_at
-from ..diagnostics.warn import WarnOnce
-from . import tf_private
-from .attributes import TORCH_TYPES
-from .kernel import Kernel
+from ...diagnostics.source_location import standing_at
+from ...diagnostics.warn import WarnOnce
+from ..core import tf_private
+from ..core.attributes import TORCH_TYPES
+from ..core.kernel import Kernel
+from ..core.tf_private import tf
+from ..core.values import Value
 from .placement import Placement
-from .tf_private import tf
-from .values import Value
 
 STATELESS_TWINS = {
     "RandomUniform": "StatelessRandomUniformV2",

@@ -13,17 +13,19 @@ from typing import Any, Protocol
 
 import torch
 
-from ..dispatch import torch_private
-from ..dispatch.front_end import as_backward_pass
-from ..dispatch.session import Session
-from . import dataset_loops, host_memory, op_types
-from .op_types import READ, Role
+from ...dispatch import torch_private
+from ...dispatch.front_end import as_backward_pass
+from ...dispatch.session import Session
+from ..core import op_types
+from ..core.op_types import READ, Role
+from ..core.values import DEAD, Value
+from ..graph.schedule import Instruction, Schedule
+from ..resources import host_memory
+from ..resources.read_ahead import Gate
+from . import dataset_loops
 from .placement import Placement
 from .random_ops import DRAWS, RandomStreams
-from .read_ahead import Gate
-from .schedule import Instruction, Schedule
 from .special_ops import as_constants, cached_shapes, constant, merge, run_special
-from .values import DEAD, Value
 
 _FOLDED = 256  # Results of constants are kept from run to run, up to this many bytes.
 Call = tuple[Instruction, list[Any]]  # with its inputs

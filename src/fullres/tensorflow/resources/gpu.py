@@ -13,12 +13,12 @@ from weakref import WeakSet
 
 import torch
 
-from ..compat.patch import wrapped
-from ..devices.registry import HOST, has_accelerator, is_host
-from ..diagnostics.warn import WarnOnce
-from ..dispatch.session import Session
-from . import tf_private
-from .tf_private import CONTEXT, tf
+from ...compat.patch import wrapped
+from ...devices.registry import HOST, has_accelerator, is_host
+from ...diagnostics.warn import WarnOnce
+from ...dispatch.session import Session
+from ..core import tf_private
+from ..core.tf_private import CONTEXT, tf
 
 _GPU = "GPU"
 _declined: WeakSet[Session] = WeakSet()  # Their programs have told TensorFlow to use no GPU.

@@ -9,14 +9,14 @@ is the scan's function, and the middle link is there only if the loop has a `bre
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import op_types, tf_private
-from .graph import GraphOp, Subgraph, read_function
-from .op_types import DATASET_LOOP, Role
+from ..core import op_types, tf_private
+from ..core.op_types import DATASET_LOOP, Role
+from ..core.tf_private import tf
+from ..core.values import Value
+from ..graph.graph import GraphOp, Subgraph, read_function
+from ..graph.schedule import Instruction, Schedule
+from ..resources.read_ahead import Gate
 from .random_ops import RandomStreams
-from .read_ahead import Gate
-from .schedule import Instruction, Schedule
-from .tf_private import tf
-from .values import Value
 
 _REDUCE, _SCAN, _TAKE_WHILE = "ReduceDataset", "ScanDataset", "TakeWhileDataset"
 

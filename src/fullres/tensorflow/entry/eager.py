@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch import torch_private
-from ..dispatch.front_end import as_backward_pass
-from ..dispatch.session import Session
-from . import host_memory, op_types, tf_private
-from .attributes import with_defaults
-from .interpreter import joined
-from .kernel import Kernel
-from .op_types import Role
-from .ops import TRANSLATIONS
-from .placement import Placement
-from .random_ops import DRAWS, RandomStreams
+from ...dispatch import torch_private
+from ...dispatch.front_end import as_backward_pass
+from ...dispatch.session import Session
+from ..core import op_types, tf_private
+from ..core.attributes import with_defaults
+from ..core.kernel import Kernel
+from ..core.op_types import Role
+from ..core.tf_private import EagerTensor, tf
+from ..core.values import Value
+from ..interpreter.interpreter import joined
+from ..interpreter.placement import Placement
+from ..interpreter.random_ops import DRAWS, RandomStreams
+from ..interpreter.special_ops import run_special, shapes_of
+from ..interpreter.virtual_tensor import VirtualTensor, hand_over, real, value_of
+from ..ops import TRANSLATIONS
+from ..resources import host_memory
 from .routing import engine_of, smallest_concern
-from .special_ops import run_special, shapes_of
-from .tf_private import EagerTensor, tf
-from .values import Value
-from .virtual_tensor import VirtualTensor, hand_over, real, value_of
 
 _FEW = 64  # An op on fewer elements is not worth a closer look.
 # A layer's result may be this much larger than an image, which has few channels.

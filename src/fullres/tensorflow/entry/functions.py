@@ -7,22 +7,22 @@ from itertools import count
 from typing import Any
 from weakref import finalize
 
-from ..dispatch.session import Session
-from . import op_types, tf_private
-from .attributes import RESOURCE, VARIANT
-from .dataset_loops import fold_dataset_loops
-from .graph import read_function
-from .interpreter import Call, Interpreter
-from .op_types import Role
-from .placement import Placement
-from .plain_peak import plain_peak
-from .random_ops import RandomStreams, flat_shape, is_seeded
-from .read_ahead import Gate
+from ...dispatch.session import Session
+from ..core import op_types, tf_private
+from ..core.attributes import RESOURCE, VARIANT
+from ..core.op_types import Role
+from ..core.tf_private import FunctionDef
+from ..core.values import Value
+from ..graph.graph import read_function
+from ..graph.peak_estimate import plain_peak
+from ..graph.schedule import Instruction, Schedule
+from ..interpreter.dataset_loops import fold_dataset_loops
+from ..interpreter.interpreter import Call, Interpreter
+from ..interpreter.placement import Placement
+from ..interpreter.random_ops import RandomStreams, flat_shape, is_seeded
+from ..interpreter.virtual_tensor import VirtualTensor, hand_over, value_of
+from ..resources.read_ahead import Gate
 from .routing import GraphRoute, engine_of
-from .schedule import Instruction, Schedule
-from .tf_private import FunctionDef
-from .values import Value
-from .virtual_tensor import VirtualTensor, hand_over, value_of
 
 _MOST_SHAPES = 256
 _LONGEST_DRAW = 1 << 20  # numbers

@@ -10,8 +10,8 @@ inputs of the `NextIteration` ops and then those of the `Exit` ops.
 
 from collections import defaultdict
 
+from ..core.op_types import ENTERS, EXITS, FRAME, NEXT_ITERATIONS, Role
 from .graph import GraphOp, Output, Subgraph, predecessors
-from .op_types import ENTERS, EXITS, FRAME, NEXT_ITERATIONS, Role
 
 
 def fold_frames(graph: Subgraph) -> None:

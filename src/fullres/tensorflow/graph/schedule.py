@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import op_types
-from .frames import fold_frames, in_order
+from ..core import op_types
+from ..core.kernel import Kernel
+from ..core.op_types import READ, Role
 from .graph import GraphOp, Output, Subgraph, forwarding, predecessors
-from .kernel import Kernel
-from .op_types import READ, Role
+from .while_loops import fold_frames, in_order
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 

@@ -5,9 +5,9 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from ..diagnostics.source_location import SourceLocation, locate_in_stack
+from ...diagnostics.source_location import SourceLocation, locate_in_stack
+from ..ops import TRANSLATIONS
 from .attributes import Attributes, for_translation
-from .ops import TRANSLATIONS
 
 
 class Kernel:

@@ -8,19 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..diagnostics.source_location import standing_at
-from ..dispatch.dispatcher import Engine
-from ..dispatch.front_end import take_over
-from ..dispatch.session import Session
-from ..errors import FullresError
-from ..memory.oom import InternalOOM
-from ..sizes import MIB
-from . import host_memory, op_types, tf_private
-from .attributes import TORCH_TYPES
-from .kernel import Kernel
-from .ops import InvalidArgument, Untranslatable
-from .tf_private import tf
-from .values import Value
+from ...diagnostics.source_location import standing_at
+from ...dispatch.dispatcher import Engine
+from ...dispatch.front_end import take_over
+from ...dispatch.session import Session
+from ...errors import FullresError
+from ...memory.oom import InternalOOM
+from ...sizes import MIB
+from ..core import op_types, tf_private
+from ..core.attributes import TORCH_TYPES
+from ..core.kernel import Kernel
+from ..core.tf_private import tf
+from ..core.values import Value
+from ..ops import InvalidArgument, Untranslatable
+from ..resources import host_memory
 
 _SIZED_BY = {"Fill": 0, "BroadcastTo": 1}  # This input is the shape of the result.
 # Their gradients find the chosen elements by their bits, which a recomputation need not repeat.

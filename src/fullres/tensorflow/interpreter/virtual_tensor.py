@@ -5,13 +5,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from . import tf_private
-from .attributes import VARIANT
+from ..core import tf_private
+from ..core.attributes import VARIANT
+from ..core.tf_private import EagerTensor, EagerTensorBase
+from ..core.values import Value
 from .containers import elements
 from .placement import Placement
 from .special_ops import plain_value
-from .tf_private import EagerTensor, EagerTensorBase
-from .values import Value
 
 
 class VirtualTensor(EagerTensorBase):  # type: ignore[misc]

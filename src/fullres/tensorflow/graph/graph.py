@@ -6,10 +6,10 @@ from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from . import op_types, tf_private
-from .attributes import Attributes, attributes_of, types_of
-from .op_types import Role
-from .tf_private import Stack, Stacks, tf
+from ..core import op_types, tf_private
+from ..core.attributes import Attributes, attributes_of, types_of
+from ..core.op_types import Role
+from ..core.tf_private import Stack, Stacks, tf
 
 
 class Output(NamedTuple):

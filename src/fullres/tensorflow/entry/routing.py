@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..dispatch.dispatcher import Engine
-from ..dispatch.session import Session
-from ..sizes import KIB, MIB
-from . import gpu, host_memory, op_types
-from .containers import elements
-from .placement import large_size
-from .plain_peak import PlainPeak, plain_peak
-from .schedule import Instruction, Schedule
-from .values import Value
+from ...dispatch.dispatcher import Engine
+from ...dispatch.session import Session
+from ...sizes import KIB, MIB
+from ..core import op_types
+from ..core.values import Value
+from ..graph.peak_estimate import PlainPeak, plain_peak
+from ..graph.schedule import Instruction, Schedule
+from ..interpreter.containers import elements
+from ..interpreter.placement import large_size
+from ..resources import gpu, host_memory
 
 _OP_BYTES = 24 * KIB  # This is an op's share of a graph, its copies and its executors.
 _MARGIN = 1.25  # TensorFlow runs ops side by side and in an order of its own.

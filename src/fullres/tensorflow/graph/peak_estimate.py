@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from . import op_types, tf_private
-from .attributes import REFERENCE, RESOURCE, TORCH_TYPES
-from .op_types import READ, Role
+from ..core import op_types, tf_private
+from ..core.attributes import REFERENCE, RESOURCE, TORCH_TYPES
+from ..core.op_types import READ, Role
+from ..core.tf_private import tf
+from ..core.values import Value
 from .schedule import Instruction, Schedule
-from .tf_private import tf
-from .values import Value
 
 _LONGEST_CONSTANT = 1024  # bytes. A larger one is no shape, so its values do not matter.
 _MANY, _LONG_AXIS = 256, 4096  # These stand for an unknown batch size, and any other unknown size.

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from . import op_types
-from .kernel import Kernel
+from ..core import op_types
+from ..core.kernel import Kernel
+from ..core.tf_private import tf
+from ..core.values import Value
 from .placement import Placement
-from .tf_private import tf
-from .values import Value
 
 _SCATTER, _GATHER = "SpaceToBatchND", "BatchToSpaceND"
 

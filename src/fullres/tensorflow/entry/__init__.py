@@ -1,0 +1,1 @@
+"""Where TensorFlow's calls arrive: the hooks, and the choice of who runs each call."""

@@ -1,0 +1,1 @@
+"""Reads TensorFlow's graphs, rewrites them, and orders their ops. Nothing here runs one."""

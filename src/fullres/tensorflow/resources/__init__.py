@@ -1,0 +1,1 @@
+"""What TensorFlow and the engine share: the GPU, host memory and the input pipeline."""
