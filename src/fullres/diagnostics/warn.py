@@ -9,7 +9,7 @@ from .source_location import SourceLocation, locate_op
 class Notice(NamedTuple):
     """A problem of the user's program that a budget would hide. The report lists these too."""
 
-    kind: Literal["growth", "unused graphs", "over budget"]
+    kind: Literal["growth", "unused graphs", "over budget", "on the CPU", "libraries"]
     origin: SourceLocation
     message: str
 

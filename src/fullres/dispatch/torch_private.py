@@ -466,6 +466,7 @@ def storage_size(tensor: Tensor) -> int:
 _storage_address: Any = _C._storage_address
 strided_storage_key = _storage_address  # Quicker than `storage_key`, but raises without one.
 _has_storage = _C._has_storage
+no_dispatch: Any = getattr(_C, "_DisableTorchDispatch", None)
 
 
 def alias_of_type(kind: type[Tensor], tensor: Tensor, requires_grad: bool) -> Tensor:

@@ -23,6 +23,8 @@ _TITLES = {
     "over budget": "Over the budget",
     "growth": "Memory grows from step to step",
     "unused graphs": "Graphs that go unused",
+    "on the CPU": "The GPU waits for the CPU",
+    "libraries": "PyTorch is loaded beside TensorFlow",
 }
 
 
