@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from ...api import budget
+from . import cuda_wheels
 from .finding import Finding
 
 _TOLERANCE = 1e-9
@@ -29,6 +30,7 @@ def examine(device: torch.device) -> Iterator[Finding]:
     if spec is None or spec.origin is None:  # An empty folder may have the name.
         yield Finding("TensorFlow", "not installed", facts={"version": None})
         return
+    yield from cuda_wheels.examine()
     command = [sys.executable, "-m", __name__, str(device)]
     try:
         done = subprocess.run(
