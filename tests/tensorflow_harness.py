@@ -1,10 +1,19 @@
 """Runs a TensorFlow program plainly and in tiles, and compares what it returns."""
 
+from collections import Counter
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import fullres
+from fullres.compat.patch import wrapped
+from fullres.tensorflow.core import tf_private
+from fullres.tensorflow.core.values import Value
+from fullres.tensorflow.entry.routing import GraphRoute
+from fullres.tensorflow.interpreter import placement
+from fullres.tensorflow.interpreter.recorder import Recorder
 
 v1 = tf.compat.v1
 TILE = 8192  # bytes
@@ -17,6 +26,30 @@ def random(*shape, seed=0, dtype="float64"):
 
 def in_tiles(limit="4GiB", **options):
     return fullres.budget(limit, tile=TILE, **options)
+
+
+@contextmanager
+def as_on_a_gpu(device, limit="4GiB", **options):
+    """Enter a budget in which graphs run as they do on a GPU, and yield counts of its work."""
+    counts = Counter()
+
+    def counted(name):
+        def call(original, *arguments):
+            counts[name(*arguments)] += 1
+            return original(*arguments)
+
+        return call
+
+    with (
+        wrapped(placement, "is_gpu", lambda original, engine: True),
+        wrapped(GraphRoute, "_fits", lambda original, route, *_: not route.schedule.has_layers),
+        wrapped(Recorder, "compute", counted(lambda *_: "recorded")),
+        wrapped(Value, "copy_to_host", counted(lambda value: ("download", value.shape))),
+        wrapped(Value, "host_tensor", counted(lambda value: ("upload", value.shape))),
+        wrapped(tf_private, "execute", counted(lambda name, *_: name)),
+        fullres.budget(limit, device=device, **options),
+    ):
+        yield counts
 
 
 def flat(results):

@@ -81,7 +81,7 @@ def test_ctrl_c_among_the_writes_lets_them_all_happen(trainer, monkeypatch):
 
     for name in ("execute", "session_run"):
         monkeypatch.setattr(tf_private, name, interrupting(getattr(tf_private, name)))
-    with in_tiles(), pytest.raises(KeyboardInterrupt):
+    with in_tiles(device="cpu"), pytest.raises(KeyboardInterrupt):
         step(random(*SHAPE))
     assert not any(map(np.array_equal, read(), before))
 

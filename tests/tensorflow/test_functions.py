@@ -211,3 +211,10 @@ def test_a_seeded_stream_goes_on_when_the_input_outgrows_tensorflow():
         return [loss(random(1, side, side, 3)) for side in (3, 4, 3, 20, 3)]
 
     check(program)
+
+
+@pytest.mark.parametrize(("limit", "is_told"), [("400MiB", True), ("16GiB", False)])
+def test_the_summary_says_what_pytorch_costs_beside_a_small_budget(limit, is_told):
+    with in_tiles(limit, device="cpu") as run:
+        Network().loss(random(*SHAPE))
+    assert ("has loaded PyTorch" in str(run.report())) == is_told

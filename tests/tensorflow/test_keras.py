@@ -28,7 +28,9 @@ def build(keras, optimiser="adam", **options):
         layers.BatchNormalization(), layers.ReLU(), layers.Dropout(0.2),
         layers.Conv2D(2, 3, padding="same", dilation_rate=2),
     ])  # fmt: skip
-    model.compile(optimiser, "mse", **options)
+    # Keras 3 compiles by default if it sees a GPU, and XLA has other random numbers.
+    plain = {"jit_compile": False} if keras.__version__ >= "3" else {}
+    model.compile(optimiser, "mse", **plain | options)
     return model
 
 

@@ -1,6 +1,7 @@
 """What another framework's front end needs from the engine, beside calling ATen ops."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -8,8 +9,41 @@ from torch import Tensor
 
 from . import torch_private
 from .dispatcher import Engine
+from .session import Session
 
 T = TypeVar("T")
+
+past_the_engine = torch_private.no_dispatch  # In its block, ops go straight to their kernels.
+VIEWS_NEED_NO_ENGINE = torch_private.CAN_SWAP  # Otherwise a virtual storage has no size.
+
+
+def is_registered(engine: Engine, tensor: Tensor) -> bool:
+    """Return whether the engine knows a tensor's storage, and so must see the ops that read it."""
+    return torch_private.storage_key(tensor) in engine.storages.records
+
+
+def is_short(engine: Engine) -> bool:
+    """Return whether the engine is saving memory at present, for which it must see every op."""
+    return engine.forced or engine.router.under_pressure or engine.storages.virtual_bytes > 0
+
+
+def is_resident(engine: Engine, tensor: Tensor) -> bool:
+    record = engine.storages.find(tensor)
+    return record is None or not record.is_virtual
+
+
+def register(engine: Engine, tensor: Tensor, activation: bool) -> None:
+    """Tell the engine of a tensor that was made past it, so that it can spill."""
+    if tensor.nbytes >= engine.storages.smallest and not is_registered(engine, tensor):
+        engine.storages.notice(tensor, activation)
+
+
+def in_this_thread() -> AbstractContextManager[None]:
+    """Let the active budget see this thread's ops, also if the framework's C++ has started it."""
+    session = Session.current
+    if session is None or torch_private.is_under_a_mode():
+        return nullcontext()
+    return session.mode.pushed()
 
 
 def as_backward_pass(work: Callable[[], T]) -> T:

@@ -1,8 +1,11 @@
 """Hooks into TensorFlow once the program has imported it, so that no other program pays for it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
+
+import psutil
 
 from ..compat.import_hooks import when_imported
 from ..diagnostics.warn import WarnOnce
@@ -14,6 +17,8 @@ _OLDEST = 2, 10
 @contextmanager
 def serving_tensorflow(session: Session) -> Iterator[None]:
     """Run TensorFlow's large ops in the session's engine."""
+    # This early, a process that `fullres run` has started holds little else than PyTorch.
+    loaded = 0 if "tensorflow" in sys.modules else psutil.Process().memory_info().rss
     with ExitStack() as hooks:
 
         def install(module: ModuleType) -> None:
@@ -27,7 +32,7 @@ def serving_tensorflow(session: Session) -> Iterator[None]:
             except (ImportError, AttributeError) as error:
                 _refuse(release, error)
             else:
-                hooks.enter_context(hooking(session))
+                hooks.enter_context(hooking(session, loaded))
 
         hooks.callback(when_imported("tensorflow", install))
         yield

@@ -59,6 +59,21 @@ def crops(x, shifts, owners, method="bilinear", size=(5, 6)):
     return tf.image.crop_and_resize(x, boxes, owners, size, method, owners[0] * 2.0)
 
 
+def transformed(x):
+    moves = [
+        [0.83, -0.61, 3.1, 0.57, 0.79, -4.3, 0, 0],
+        [2.9, 0.31, -27.3, 0.2, -3.1, 9.2, 0.011, 0.007],
+    ]
+    given = {"images": x, "output_shape": [13, 10]}
+    return [
+        raw.ImageProjectiveTransformV3(
+            **given, transforms=moves, fill_value=0.5, interpolation=kind, fill_mode=mode
+        )
+        for kind in ("NEAREST", "BILINEAR")
+        for mode in ("CONSTANT", "NEAREST", "REFLECT", "WRAP")
+    ] + [raw.ImageProjectiveTransformV2(**given, transforms=moves[:1], interpolation="BILINEAR")]
+
+
 def batch_norms(op, x, vectors, layout="NHWC", **options):
     scale, offset, mean, variance = tf.unstack(tf.cast(vectors, tf.float32))
     given = {"scale": scale, "offset": offset, "mean": mean, "variance": variance**2}
@@ -178,6 +193,18 @@ CASES = {
     ),
     "batch_norm_3d": single(
         lambda x, v: batch_norms(raw.FusedBatchNormV3, x, v, "NDHWC"), VOLUME, (4, 3)
+    ),
+    "projective": single(lambda x: transformed(x), IMAGE),
+    "colours": single(
+        lambda x: [
+            tf.stop_gradient(y)
+            for y in (
+                raw.AdjustContrastv2(images=x, contrast_factor=1.7),
+                tf.image.rgb_to_hsv(tf.sigmoid(x)),
+                tf.image.hsv_to_rgb(tf.sigmoid(x)),
+            )
+        ],
+        (2, 21, 22, 3),
     ),
     "batch_norm_of_one": single(
         lambda x, v: batch_norms(raw.FusedBatchNormV3, x, v), (1, 1, 1, 6), (4, 6)

@@ -32,7 +32,7 @@ FLOAT32_RESULTS = (
 HALF_INPUTS = {
     "FusedBatchNorm": [0], "FusedBatchNormGrad": [0, 1], "ResizeBilinearGrad": [1],
     "ResizeBicubicGrad": [1], "CropAndResize": [0], "CropAndResizeGradImage": [],
-    "CropAndResizeGradBoxes": [1],
+    "CropAndResizeGradBoxes": [1], "ImageProjectiveTransform": [0],
 }  # fmt: skip
 FORWARD = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 
@@ -96,7 +96,7 @@ def translated(op_type, attrs, inputs, device="cpu", prepare=lambda x: x):
         {p % count for p in places} for places in (translation.static, translation.shape_only)
     )
     given = [
-        np.array(x)
+        np.array(x.float() if torch.is_tensor(x) else x)
         if i in static
         else SimpleNamespace(shape=x.shape)
         if i in unread
@@ -278,11 +278,11 @@ def test_the_first_of_equal_maxima_in_a_volume_takes_the_gradient():
         ("CheckNumerics", {"message": "loss"}, [[1, np.nan]]),
     ],
 )
-def test_values_that_tensorflow_refuses(op_type, attrs, inputs, device):
+def test_values_that_tensorflow_refuses(op_type, attrs, inputs):
     with pytest.raises(tf.errors.InvalidArgumentError):
         named(op_type)[0](*inputs, *attrs.values())
     with pytest.raises(InvalidArgument):
-        translated(op_type, attrs, inputs, device)
+        translated(op_type, attrs, inputs)
 
 
 @pytest.mark.parametrize(

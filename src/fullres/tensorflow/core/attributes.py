@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import tf_private
@@ -36,7 +37,9 @@ def attributes_of(op_type: str, protos: Mapping[str, Any]) -> Attributes:
 def with_defaults(op_type: str, flat: Sequence[Any] | None) -> Attributes:
     """Return all the attributes of an eager call, which alternates names and values."""
     given = zip(flat[::2], flat[1::2]) if flat else ()
-    return {**_defaults(op_type), **{name: value for name, value in given if value is not None}}
+    attrs = {**_defaults(op_type), **{name: value for name, value in given if value is not None}}
+    # A kernel gets a real number as float32.
+    return {k: float(np.float32(v)) if type(v) is float else v for k, v in attrs.items()}
 
 
 def for_translation(op_type: str, attrs: Attributes) -> dict[str, Any]:
@@ -96,3 +99,9 @@ def _plain(value: Any, kind: str) -> Any:
     if kind == "shape":
         return None if value.unknown_rank else [d.size if d.size >= 0 else None for d in value.dim]
     return value.name if kind == "func" else value
+
+
+def is_floating(attrs: Attributes) -> bool:
+    """Return whether an op's data are floating-point numbers."""
+    dtype = attrs.get("T") or attrs.get("Tparams") or attrs.get("dtype")
+    return dtype is not None and tf.as_dtype(dtype).is_floating

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from ...diagnostics.source_location import SourceLocation, locate_in_stack
-from ..ops import TRANSLATIONS
+from ..ops import TRANSLATIONS, UPDATES
 from .attributes import Attributes, for_translation
 
 
@@ -19,7 +19,9 @@ class Kernel:
     ) -> None:  # fmt: skip
         self.type, self.attrs, self.outputs = op_type, attrs, outputs
         self.name, self._stack = name, stack
-        self.translation = TRANSLATIONS.get(op_type)
+        self.translation = (
+            UPDATES[op_type].translation if op_type in UPDATES else TRANSLATIONS.get(op_type)
+        )
 
     def like(self, op_type: str, outputs: int = 1, **attrs: Any) -> "Kernel":
         """Return another op that does part of this one's work, and so has its line."""

@@ -28,6 +28,7 @@ WHILES = {"While", "StatelessWhile"}
 FRAME = "Frame"  # stands for all the ops of one loop of TensorFlow 1
 DATASET_LOOP = "DatasetLoop"  # stands for a reduction of a data set, and the scan before it
 READ = "ReadReference"  # stands for the read of a variable of TensorFlow 1
+NEUTRALS = {"Mul": 1, "Add": 0, "AddV2": 0}  # With this operand, the result is the other one.
 VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 _FORWARDS = {
     "Identity", "IdentityN", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "NoOp",
@@ -57,6 +58,10 @@ is_layer = _matching(r"^(Depthwise)?Conv\d|^(Batch)?MatMul|^Einsum|^(Max|Avg)Poo
 is_convolution = _matching(r"^(Depthwise)?Conv\d")
 # These go to a GPU at any size, since TensorFlow's CPU kernels lack some of their layouts.
 is_spatial = _matching(r"^(Depthwise)?Conv\d|^(Max|Avg)Pool|^FusedBatchNorm")
+# On a GPU these accept an index out of range, which TensorFlow's kernels for a CPU refuse.
+is_indexing = _matching(
+    r"^(Resource)?Gather|^SparseSoftmaxCross|^ScatterNd$|^TensorScatter(Add|Update)|^UnsortedSegment[SPM]"
+)
 is_gradient = _matching(r"Grad(V\d)?$|BackpropFilter")
 is_write = _matching(
     r"^Assign|^(Resource)?(Sparse)?Apply|^ResourceScatter|StridedSliceAssign$|CountUpTo$"

@@ -1,5 +1,7 @@
 """Holds every use of TensorFlow's private API. Releases are told apart by feature."""
 
+import gc
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
@@ -27,14 +29,27 @@ Stacks = Callable[[str, str], Stack]  # by the names of a function and of one of
 FunctionDef: Any = import_module("tensorflow.core.framework.function_pb2").FunctionDef
 EagerTensor: Any = _ops.EagerTensor
 EagerTensorBase: Any = _ops._EagerTensorBase  # in Python, around a handful of C methods
+ResourceVariable: Any = import_module(
+    f"{_python.__name__}.ops.resource_variable_ops"
+).BaseResourceVariable
 SlowPath: type[Exception] = _core._FallbackException  # makes an eager op go through `EXECUTE`
+# What `EXECUTE` raises for a bad argument. Old releases have one class for all errors.
+REFUSALS: tuple[type[Exception], ...] = _core._NotOkStatusException, tf.errors.InvalidArgumentError
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 # What the hooks wrap, each as its owner and its name.
 EXECUTE = _tfe, "TFE_Py_Execute"  # runs an eager op or a function on flat inputs
-EXECUTE_CANCELABLE = _tfe, "TFE_Py_ExecuteCancelable"
 EXECUTE_FAST = _tfe, "TFE_Py_FastPathExecute"  # runs an eager op on its Python arguments
-TO_DLPACK = _tfe, "TFE_ToDlpackCapsule"
+SHAPE_SLICE = _tfe, "TFE_Py_TensorShapeSlice"  # reads one extent of each tensor in a list
+# The other functions that hand a tensor to C++. Old releases lack some.
+TENSOR_READERS = [
+    (_tfe, name)
+    for name in (
+        "TFE_Py_ExecuteCancelable", "TFE_ToDlpackCapsule", "TFE_DlpackDevice",
+        "TFE_Py_PackEagerTensors", "TFE_Py_TensorShapeOnDevice",
+    )
+    if hasattr(_tfe, name)
+]  # fmt: skip
 REMOVE_FUNCTION = _tfe, "TFE_ContextRemoveFunction"
 TRACE = import_module("tensorflow.python.framework.func_graph"), "func_graph_from_py_func"
 TAPE_GRADIENT = _backprop, "imperative_grad"
@@ -42,13 +57,17 @@ PYTHON_CALLBACK = _scripts.FuncRegistry, "__call__"
 SESSION_INIT = _session.BaseSession, "__init__"
 SESSION_RUN = _session.BaseSession, "_call_tf_sessionrun"
 SESSION_CALLABLE = _session.BaseSession, "_make_callable_from_options"
+SESSION_CLOSE = _session.BaseSession, "close"
+PARTIAL_RUN = _session.BaseSession, "_call_tf_sessionprun"
+PREPARED_RUN = _session.BaseSession._Callable, "__call__"
 GRAPH_EXPORT = _ops.Graph, "_as_graph_def"
 LOCAL_DEVICES = _devices, "list_local_devices"
 CONTEXT = _context.Context
 
 _HOOKED = (
-    EXECUTE, EXECUTE_CANCELABLE, EXECUTE_FAST, TO_DLPACK, REMOVE_FUNCTION, TRACE, TAPE_GRADIENT,
+    EXECUTE, EXECUTE_FAST, SHAPE_SLICE, REMOVE_FUNCTION, TRACE, TAPE_GRADIENT,
     PYTHON_CALLBACK, SESSION_INIT, SESSION_RUN, SESSION_CALLABLE, GRAPH_EXPORT, LOCAL_DEVICES,
+    SESSION_CLOSE, PARTIAL_RUN, PREPARED_RUN,
 )  # fmt: skip
 for _owner, _name in _HOOKED:
     getattr(_owner, _name)  # A release that lacks one is refused at the import.
@@ -109,6 +128,26 @@ def type_of(tensor: Any) -> int:
 
 def count_of(tensor: Any) -> int:
     return tensor._num_elements()
+
+
+def variable_name(handle: Any) -> str | None:
+    """Return a text that all the handles of one variable share, or None for another resource."""
+    text = handle._summarize_value()
+    found = re.search(r'name="(.*)", device=.*container="(.*)", type="[^"]*\bVar"', text)
+    return found and f"{found[2]}/{found[1]}"
+
+
+def handle_of(variable: Any) -> Any:
+    return getattr(variable, "_handle", None)
+
+
+def captured_by_datasets() -> list[Any]:
+    """Return the tensors that the functions of all living data sets have captured."""
+    if not has_started(_context.context()):
+        return []
+    kind = _module("data.ops.structured_function").StructuredFunctionWrapper
+    functions = [getattr(each, "_function", None) for each in gc.get_referrers(kind)]
+    return [tensor for each in functions for tensor in getattr(each, "captured_inputs", ())]
 
 
 def variable_shape(handle: Any) -> tuple[Any, int] | None:
@@ -219,6 +258,11 @@ def session_run(
     )  # fmt: skip
 
 
+def session_of(owner: Any) -> Any:
+    """Return the session of a prepared call, or else the session itself."""
+    return owner._session if isinstance(owner, PREPARED_RUN[0]) else owner
+
+
 def extend_graph(graph: Any, definition: Any, inputs: dict[str, Any], scope: str) -> None:
     """Add ops under `scope`, also to a graph that is finalised."""
     with graph._lock:
@@ -266,11 +310,20 @@ def has_started(context: Any) -> bool:
 
 def holds_a_gpu() -> bool:
     context = _context.context()
-    return has_started(context) and bool(context.list_logical_devices("GPU"))
+    return has_started(context) and context.num_gpus() > 0
 
 
 def physical_device(name: str, kind: str) -> Any:
     return _context.PhysicalDevice(name, kind)
+
+
+def logical_device(name: str, kind: str) -> Any:
+    return _context.LogicalDevice(name, kind)
+
+
+def public_modules(name: str) -> list[Any]:
+    """Return a module such as `raw_ops`, as each version of the API has it."""
+    return list({getattr(api, name): None for api in (tf, tf.compat.v1, tf.compat.v2)})
 
 
 def device_attributes(**fields: Any) -> Any:

@@ -8,11 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...dispatch.front_end import in_this_thread
 from . import tf_private
 from .attributes import TF_TYPES, TORCH_TYPES
 from .tf_private import tf
 
 _BFLOAT16 = TF_TYPES[torch.bfloat16]
+_FLOATING = {number for number, dtype in TORCH_TYPES.items() if dtype.is_floating_point}
 _ITEM_SIZES = {number: dtype.itemsize for number, dtype in TORCH_TYPES.items()}
 
 
@@ -63,6 +65,10 @@ class Value:
         """Tell whether only the engine has it, which may not have computed it yet."""
         return self._eager is None and self._array is None
 
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype in _FLOATING
+
     def array(self) -> NDArray[Any]:
         """Return the values on the host. The caller must not write to them."""
         if self._array is None:
@@ -99,10 +105,11 @@ class Value:
             return self.array().copy()
         assert self.tensor is not None
         # It is always a copy, since memory that NumPy has seen can never spill again.
-        copy = self.tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        if self.dtype == _BFLOAT16:
-            return copy.view(torch.int16).numpy().view(tf.bfloat16.as_numpy_dtype)
-        return copy.numpy()
+        with in_this_thread():
+            copy = self.tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if self.dtype == _BFLOAT16:
+                return copy.view(torch.int16).numpy().view(tf.bfloat16.as_numpy_dtype)
+            return copy.numpy()
 
 
 class Handle(NamedTuple):

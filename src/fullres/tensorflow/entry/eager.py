@@ -18,10 +18,10 @@ from ..core.values import Value
 from ..interpreter.interpreter import joined
 from ..interpreter.placement import Placement
 from ..interpreter.random_ops import DRAWS, RandomStreams
-from ..interpreter.special_ops import run_special, shapes_of
+from ..interpreter.special_ops import as_gather, run_special, shapes_of
 from ..interpreter.virtual_tensor import VirtualTensor, hand_over, real, value_of
 from ..ops import TRANSLATIONS
-from ..resources import host_memory
+from ..resources import gpu, host_memory
 from .routing import engine_of, smallest_concern
 
 _FEW = 64  # An op on fewer elements is not worth a closer look.
@@ -59,16 +59,22 @@ class EagerOps:
             nbytes *= _GROWTH if min(largest.shape[1:], default=0) <= _COLOURS else 2
         return self._is_pressed(op_type, nbytes)
 
+    def retries(self, op_type: str, device: str = "") -> bool:
+        """Return whether an op that TensorFlow has refused might have run on a GPU."""
+        return op_types.is_indexing(op_type) and "CPU" not in device and gpu.is_in_use(self.session)
+
     def run(self, op_type: str, inputs: Sequence[Any], attrs: Any, outputs: int) -> list[Any]:
         placement = Placement(self.session, engine_of(self.session))
         kernel = Kernel(op_type, with_defaults(op_type, attrs), outputs)
         role = op_types.role_of(op_type, tf_private.op_def(op_type).is_stateful)
         values = list(map(value_of, inputs))
         in_backward = torch_private.backward_pass() >= 0
-        with joined(self.session, records=tf_private.is_recording()):
+        with joined(records=tf_private.is_recording()), placement.cpu_time.call():
             results: list[Any] | None = values
             if role is Role.SHAPE:
                 results = shapes_of(op_type, values, kernel.attrs.get("out_type", tf.int32))
+            elif op_type == "ResourceGather":
+                results = _gather_from_variable(placement, kernel, *values)
             elif op_type in DRAWS:
                 results = self._streams.draw(
                     placement,
@@ -87,7 +93,7 @@ class EagerOps:
         """Run a tape's backward pass, and return real tensors for the small gradients."""
         if not VirtualTensor.alive:
             return differentiate()
-        with joined(self.session, records=False):
+        with joined(records=False):
             gradients = as_backward_pass(differentiate)
             if tf_private.is_recording():  # An outer tape knows them by their identity.
                 return gradients
@@ -115,6 +121,15 @@ class EagerOps:
                     host_memory.trim(engine)
                     self._is_short = engine.pool.held + nbytes > limit // 2
         return self._is_short
+
+
+def _gather_from_variable(
+    placement: Placement, kernel: Kernel, handle: Value, indices: Value
+) -> list[Value]:
+    gather, axis = as_gather(kernel, indices)
+    attrs = "dtype", gather.attrs["Tparams"]
+    (table,) = tf_private.execute("ReadVariableOp", [handle.eager()], attrs, 1)
+    return placement.run(gather, [value_of(table), indices, axis])
 
 
 @cache

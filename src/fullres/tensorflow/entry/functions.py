@@ -20,8 +20,10 @@ from ..interpreter.dataset_loops import fold_dataset_loops
 from ..interpreter.interpreter import Call, Interpreter
 from ..interpreter.placement import Placement
 from ..interpreter.random_ops import RandomStreams, flat_shape, is_seeded
+from ..interpreter.variables import VariableStore
 from ..interpreter.virtual_tensor import VirtualTensor, hand_over, value_of
 from ..resources.read_ahead import Gate
+from .eager_variables import EagerVariables
 from .routing import GraphRoute, engine_of
 
 _MOST_SHAPES = 256
@@ -32,10 +34,11 @@ _numbers = count()
 class Function:
     """One concrete function of the program."""
 
-    def __init__(self, session: Session, name: str) -> None:
-        self.session, self.name = session, name
+    def __init__(self, session: Session, name: str, variables: EagerVariables) -> None:
+        self.session, self.name, self.variables = session, name, variables
         self.route = GraphRoute(session, Schedule(fold_dataset_loops(read_function(name))))
-        schedule, self._resources = self.route.schedule, _EagerResources()
+        schedule, self._resources = self.route.schedule, _EagerResources(variables)
+        self._keeps_handles = any("Dataset" in op.type for op in schedule.all_ops())
         self._is_forward = name.startswith("__forward")  # It returns its activations to a tape.
         self._seeded = [i for i in schedule.instructions if i.kernel and is_seeded(i.kernel)]
         self._plain_calls = Counter[tuple[Any, ...]]()  # by their shapes, if any op is seeded
@@ -52,6 +55,7 @@ class Function:
         is_virtual = is_virtual or (route.is_interpreted and bool(self._seeded))
         if not is_virtual and not route.may_be_large(lambda: [value_of(t).nbytes for t in tensors]):
             self._note_plain_call(tuple(map(tf_private.shape_of, tensors)))
+            self._leave_variables(inputs)
             return plainly(self.name, list(inputs))
         fetched = self._fetch_inputs(inputs)
         tensors += [tensor for batch in fetched.values() for tensor in batch]
@@ -66,6 +70,7 @@ class Function:
                     del fetched, tensors
                     return self._interpret(arguments, given)
         self._note_plain_call(shapes)
+        self._leave_variables(inputs)
         if not fetched:
             return plainly(self.name, list(inputs))
         return plainly(self._remainder.name, [*inputs, *tensors[len(self._tensors) :]])
@@ -118,6 +123,9 @@ class Function:
             fetched[each] = tf_private.execute(each.op.type, [iterator], attrs, outputs)
         return fetched
 
+    def _leave_variables(self, inputs: Sequence[Any]) -> None:
+        self.variables.before_op("Dataset" if self._keeps_handles else "Call", inputs)
+
     def _note_plain_call(self, shapes: tuple[Any, ...]) -> None:
         if self._seeded and (shapes in self._plain_calls or len(self._plain_calls) < _MOST_SHAPES):
             self._plain_calls[shapes] += 1
@@ -143,6 +151,7 @@ class Function:
                     self._resources.run([(each, [shape])])
 
     def _interpret(self, arguments: list[Any], given: dict[Instruction, list[Value]]) -> list[Any]:
+        self.variables.collect()
         placement = Placement(self.session, engine_of(self.session))
         interpreter = Interpreter(placement, self._resources)
         self.route.is_interpreted = self.route.is_interpreted or bool(self._seeded)
@@ -157,8 +166,9 @@ class _EagerResources:
 
     batches = False
 
-    def __init__(self) -> None:
+    def __init__(self, variables: VariableStore) -> None:
         self.streams = RandomStreams()
+        self.variables: VariableStore | None = variables
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
         return instruction.op.is_compiled and op_types.is_random(instruction.op.type)

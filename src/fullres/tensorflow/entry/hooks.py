@@ -17,13 +17,20 @@ from ..interpreter.virtual_tensor import VirtualTensor, real
 from ..resources import gpu, host_memory
 from ..resources.read_ahead import Gate, holding_keras_back
 from .eager import EagerOps
+from .eager_variables import EagerVariables
 from .functions import Function
+from .recurrent import replacing_cudnn
+from .session_variables import SessionVariables
 from .sessions import SessionCall
 
 
 @contextmanager
-def hooking(session: Session) -> Iterator[None]:
-    """Route TensorFlow's work through the session for the length of the block."""
+def hooking(session: Session, loaded: int) -> Iterator[None]:
+    """Route TensorFlow's work through the session for the length of the block.
+
+    `loaded` is the memory that the process held before the budget and TensorFlow, or 0 if unknown.
+    """
+    host_memory.note_libraries(session, loaded)
     hooks, lingering = Hooks(session), Hooks.lingering
     lingering.close()
     with ExitStack() as stack:
@@ -33,14 +40,19 @@ def hooking(session: Session) -> Iterator[None]:
         stack.enter_context(wrapped(*tf_private.PYTHON_CALLBACK, hooks.python_callback))
         stack.enter_context(wrapped(*tf_private.SESSION_RUN, hooks.session_run))
         stack.enter_context(wrapped(*tf_private.SESSION_CALLABLE, hooks.session_callable))
+        stack.enter_context(wrapped(*tf_private.PARTIAL_RUN, hooks.unseen_run))
+        stack.enter_context(wrapped(*tf_private.PREPARED_RUN, hooks.unseen_run))
+        stack.enter_context(wrapped(*tf_private.SESSION_CLOSE, hooks.session_close))
         stack.enter_context(wrapped(*tf_private.GRAPH_EXPORT, _export_graph))
         stack.enter_context(holding_keras_back(session))
         stack.enter_context(host_memory.trimming(session))
         stack.enter_context(gpu.standing_in(session))
+        stack.enter_context(replacing_cudnn(session))
         lingering.enter_context(wrapped(*tf_private.EXECUTE, hooks.execute))
         lingering.enter_context(wrapped(*tf_private.EXECUTE_FAST, hooks.execute_fast))
-        lingering.enter_context(wrapped(*tf_private.EXECUTE_CANCELABLE, _with_real_inputs))
-        lingering.enter_context(wrapped(*tf_private.TO_DLPACK, _with_real_inputs))
+        lingering.enter_context(wrapped(*tf_private.SHAPE_SLICE, _shape_slice))
+        for reader in tf_private.TENSOR_READERS:
+            lingering.enter_context(wrapped(*reader, hooks.with_real_inputs))
         try:
             yield
         finally:
@@ -60,10 +72,16 @@ class Hooks:
     def __init__(self, session: Session) -> None:
         self.session, self.eager = session, EagerOps(session)
         self._is_closed, self._callback = False, _InPython()
+        self.variables = EagerVariables()
+        self._in_sessions: WeakKeyDictionary[Any, SessionVariables] = WeakKeyDictionary()
         self._functions: dict[str, Function] = {}
         self._calls: WeakKeyDictionary[Any, dict[Any, SessionCall]] = WeakKeyDictionary()
 
     def close(self) -> None:
+        for store in (self.variables, *self._in_sessions.values()):
+            store.release_all()
+        self.variables.variables.clear()
+        self._in_sessions.clear()
         self._is_closed = True
         self._functions.clear()
         self._calls.clear()
@@ -71,12 +89,18 @@ class Hooks:
             Hooks.lingering.close()
 
     def execute_fast(self, original: Any, context: Any, op_type: str, *arguments: Any) -> Any:
+        self.variables.before_op(op_type, arguments)
         if self._stands_aside():
             if any(map(_is_virtual, arguments)):
                 raise tf_private.SlowPath
         elif self.eager.wants(op_type, arguments):
             raise tf_private.SlowPath
-        return original(context, op_type, *arguments)
+        try:
+            return original(context, op_type, *arguments)
+        except tf_private.REFUSALS:
+            if self._stands_aside() or not self.eager.retries(op_type):
+                raise
+        raise tf_private.SlowPath
 
     def execute(
         self, original: Any, context: Any, device: str, name: Any, inputs: Any, attrs: Any,
@@ -85,17 +109,27 @@ class Hooks:
         def plainly(name: Any, inputs: Sequence[Any]) -> Any:
             return original(context, device, name, list(map(real, inputs)), attrs, outputs)
 
-        if self._stands_aside() or not all(map(tf_private.is_eager, inputs)):
-            return plainly(name, inputs)
         text = name.decode() if isinstance(name, bytes) else name
+        if self._stands_aside() or not all(map(tf_private.is_eager, inputs)):
+            self.variables.before_op(text, inputs)
+            return plainly(name, inputs)
         if text not in self._functions:
             if tf_private.is_op(text):
-                if self.eager.wants(text, inputs):
-                    return self.eager.run(text, inputs, attrs, outputs)
-                return plainly(name, inputs)
+                self.variables.before_op(text, inputs)
+                if not self.eager.wants(text, inputs):
+                    try:
+                        return plainly(name, inputs)
+                    except tf_private.REFUSALS:
+                        if not self.eager.retries(text, device):
+                            raise
+                return self.eager.run(text, inputs, attrs, outputs)
             with Gate.of(self.session).paused():
-                self._functions[text] = Function(self.session, text)
+                self._functions[text] = Function(self.session, text, self.variables)
         return self._functions[text](inputs, plainly)
+
+    def with_real_inputs(self, original: Any, *arguments: Any) -> Any:
+        self.variables.before_op("Call", arguments)
+        return original(*[list(map(real, a)) if type(a) is list else real(a) for a in arguments])
 
     def remove_function(self, original: Any, context: Any, name: Any) -> Any:
         self._functions.pop(name.decode() if isinstance(name, bytes) else name, None)
@@ -118,7 +152,7 @@ class Hooks:
             gate.before_call(token)
             results = original(registry, token, *arguments)
             gate.after_call(token, results)
-            return results
+            return list(map(real, results)) if type(results) is list else real(results)
         finally:
             self._callback.is_running = before
 
@@ -128,7 +162,7 @@ class Hooks:
     ) -> Any:  # fmt: skip
         plainly = partial(original, tf_session, options, feeds, fetches, targets, metadata)
         if self._stands_aside():
-            return plainly()
+            return self.unseen_run(lambda _: plainly(), tf_session)
         fed = dict(zip(map(tf_private.tensor_name, feeds), feeds.values()))
         names = tuple(map(tf_private.tensor_name, fetches))
         ops = tuple(map(tf_private.operation_name, targets))
@@ -154,10 +188,23 @@ class Hooks:
 
         return run
 
+    def unseen_run(self, original: Any, owner: Any, *arguments: Any, **options: Any) -> Any:
+        """Leave all of a session's variables to a call of which nothing is known."""
+        if (store := self._in_sessions.get(tf_private.session_of(owner))) is not None:
+            store.release_all()
+        return original(owner, *arguments, **options)
+
+    def session_close(self, original: Any, tf_session: Any) -> Any:
+        self._calls.pop(tf_session, None)
+        if (store := self._in_sessions.pop(tf_session, None)) is not None:
+            store.variables.clear()
+        return original(tf_session)
+
     def _call_of(self, tf_session: Any, *names: tuple[str, ...]) -> SessionCall:
         calls = self._calls.setdefault(tf_session, {})
         if names not in calls:
-            calls[names] = SessionCall(self.session, tf_session.graph, *names)
+            store = self._in_sessions.setdefault(tf_session, SessionVariables(tf_session))
+            calls[names] = SessionCall(self.session, store, *names)
         return calls[names]
 
     def _stands_aside(self) -> bool:
@@ -170,8 +217,10 @@ def _is_virtual(argument: Any) -> bool:
     return type(argument) is VirtualTensor
 
 
-def _with_real_inputs(original: Any, *arguments: Any) -> Any:
-    return original(*[list(map(real, a)) if type(a) is list else real(a) for a in arguments])
+def _shape_slice(original: Any, tensors: Sequence[Any], axis: int) -> Any:
+    if not _is_virtual(tensors):
+        return original(tensors, axis)
+    return tf_private.tf.constant([tf_private.shape_of(tensor)[axis] for tensor in tensors])
 
 
 def _export_graph(original: Any, *arguments: Any, **options: Any) -> Any:

@@ -8,6 +8,7 @@ from ...dispatch.dispatcher import Engine
 from ...dispatch.session import Session
 from ...sizes import KIB, MIB
 from ..core import op_types
+from ..core.attributes import is_floating
 from ..core.values import Value
 from ..graph.peak_estimate import PlainPeak, plain_peak
 from ..graph.schedule import Instruction, Schedule
@@ -21,7 +22,9 @@ _MARGIN = 1.25  # TensorFlow runs ops side by side and in an order of its own.
 
 def engine_of(session: Session) -> Engine:
     """Return the engine. It is made when TensorFlow first has work that may be large."""
-    return session.engine or session.engine_on(gpu.device_for(session))
+    engine = session.engine or session.engine_on(gpu.device_for(session))
+    host_memory.report_libraries(session, engine)
+    return engine
 
 
 def smallest_concern(session: Session) -> int:
@@ -34,7 +37,7 @@ class GraphRoute:
 
     def __init__(self, session: Session, schedule: Schedule) -> None:
         self.session, self.schedule = session, schedule
-        self.is_interpreted = False
+        self.is_interpreted = self._is_required = False
         self._fitting: dict[tuple[Any, ...], None] = {}  # the latest shapes that have fitted
         self._reference: tuple[list[int], PlainPeak] | None = None  # with its inputs' bytes
 
@@ -54,11 +57,28 @@ class GraphRoute:
     def _fills_a_queue(self) -> bool:
         return any(each.op.type.startswith("QueueEnqueue") for each in self.schedule.instructions)
 
+    @cached_property
+    def _indexes(self) -> bool:
+        """Tell whether the graph has an op that would accept more indices on a GPU."""
+        return not self._fills_a_queue and any(
+            op_types.is_indexing(op.type)
+            and is_floating(op.attrs)
+            and "CPU" not in op.node_def.device
+            for op in self.schedule.all_ops()
+        )
+
     def may_be_large(self, sizes: Callable[[], Sequence[int]]) -> bool:
         """Return False for a graph that is plainly no network's, given its arguments' sizes."""
-        if self.schedule.has_layers:
+        if self.schedule.has_layers or self._is_required:
+            return True
+        if self._indexes and gpu.is_in_use(self.session):
             return True
         return not self._fills_a_queue and max(sizes(), default=0) >= smallest_concern(self.session)
+
+    def require_interpreter(self) -> None:
+        """Never leave the graph to TensorFlow again, however small it is."""
+        self.is_interpreted = self._is_required = True
+        self._fitting.clear()
 
     def has_fitted(self, shapes: tuple[Any, ...]) -> bool:
         return shapes in self._fitting
@@ -96,7 +116,8 @@ class GraphRoute:
     def _fits(self, arguments: Sequence[Any], given: Mapping[Instruction, list[Value]]) -> bool:
         engine = engine_of(self.session)
         on_gpu = not engine.backend.is_host
-        if on_gpu and any(op_types.is_spatial(op.type) for op in self.schedule.all_ops()):
+        ops = self.schedule.all_ops()
+        if on_gpu and (self._indexes or any(op_types.is_spatial(op.type) for op in ops)):
             return False
         values = [v for group in (arguments, *given.values()) for a in group for v in elements(a)]
         sizes = [value.nbytes for value in values]

@@ -11,20 +11,23 @@ import numpy as np
 from ...diagnostics.warn import WarnOnce
 from ...dispatch.session import Session
 from ..core import op_types, tf_private
-from ..core.attributes import REFERENCE, RESOURCE, VARIANT, is_handle
+from ..core.attributes import RESOURCE, VARIANT, is_handle
 from ..core.op_types import READ, Role
 from ..core.tf_private import tf
 from ..core.values import DEAD, Handle, Value
 from ..graph.graph import read_session
 from ..graph.ref_variables import add_reads
 from ..graph.schedule import Instruction, Schedule
-from ..graph.session_copy import FedCopy, empty_like, new_scope
+from ..graph.session_copy import FedCopy, add_stand_in, empty_like, new_scope
 from ..interpreter.interpreter import Call, Interpreter
+from ..interpreter.linear import WRITES
 from ..interpreter.placement import Placement
 from ..interpreter.random_ops import RandomStreams, is_seeded
 from ..interpreter.special_ops import plain_value
+from ..interpreter.variables import VariableStore
 from ..resources.read_ahead import Gate
 from .routing import GraphRoute, engine_of
+from .session_variables import SessionVariables
 
 # What these make lasts for one call of the session, or cannot be fed to the next.
 _BOUND_TO_ONE_CALL = re.compile(
@@ -39,24 +42,36 @@ class SessionCall:
     """One combination of feeds, fetches and targets, all by their names."""
 
     def __init__(
-        self, session: Session, graph: Any, feeds: Sequence[str], fetches: Sequence[str],
-        targets: Sequence[str],
+        self, session: Session, store: SessionVariables, feeds: Sequence[str],
+        fetches: Sequence[str], targets: Sequence[str],
     ) -> None:  # fmt: skip
         self.session, self.feeds, self.fetches, self.targets = session, feeds, fetches, targets
+        self.store, graph = store, store.graph
         add_reads(subgraph := read_session(graph, feeds, fetches, targets))
         self.route = GraphRoute(session, Schedule(subgraph))
         self._known: dict[Instruction, list[Value]] = {}  # batches of one shape, without values
         self._inputs: list[Instruction] = []  # These ops run first, to show the batch's shapes.
         self._copy: FedCopy | None = None
+        kernels = [each.kernel for each in self.route.schedule.instructions if each.kernel]
+        self._seeded = list(filter(is_seeded, kernels))
         self._sort_inputs(graph)
+        ops = list(self.route.schedule.all_ops())
+        names = [f"{op.name}:0" for op in ops if op.in_session and op.type in op_types.VARIABLES]
+        self._variables = store.all_named(names)
+        self._keeps_handles = any("Dataset" in op.type for op in ops)
+        # Each other write would take calls of the session for itself.
+        self._can_hold = all(op.type in WRITES for op in ops if op_types.is_write(op.type))
 
     def __call__(
         self, tf_session: Any, arrays: Sequence[Any], options: Any, metadata: Any,
         plainly: Callable[[], list[Any]],
     ) -> list[Any]:  # fmt: skip
         """Return the fetched arrays. `plainly` leaves the whole call to TensorFlow."""
-        route, schedule = self.route, self.route.schedule
+        route, schedule, streams = self.route, self.route.schedule, _streams.get(tf_session)
+        if streams and any(map(streams.has_skipped, self._seeded)):
+            route.require_interpreter()
         if not route.may_be_large(lambda: [np.asarray(array).nbytes for array in arrays]):
+            self.store.release(self._variables, self._keeps_handles)
             return plainly()
         small = {name: array for name, array in zip(self.feeds, arrays) if np.ndim(array) == 0}
         names = [f"{each.op.name}:{i}" for each in self._inputs for i in range(len(each.outputs))]
@@ -80,6 +95,7 @@ class SessionCall:
                     del batch, rest
                     resources = _SessionResources(tf_session, small, options)
                     return self._interpret(resources, arguments, given)
+        self.store.release(self._variables, self._keeps_handles)
         if not names:
             return plainly()
         copy = self._copy = self._copy or FedCopy(
@@ -97,6 +113,11 @@ class SessionCall:
         given: dict[Instruction, list[Value]],
     ) -> list[Any]:
         placement, schedule = Placement(self.session, engine_of(self.session)), self.route.schedule
+        if placement.on_gpu and self._can_hold:
+            resources.variables = self.store
+            self.store.preload(self._variables)
+        else:
+            self.store.release(self._variables)
         interpreter = Interpreter(placement, resources)
         with interpreter.running(schedule):
             interpreter.give(given)
@@ -116,7 +137,7 @@ class SessionCall:
             else:
                 self._inputs.append(each)
         # A copy of a seeded op would have a stream of its own.
-        if self._inputs and any(each.kernel and is_seeded(each.kernel) for each in instructions):
+        if self._inputs and self._seeded:
             self.route.is_interpreted = True
 
     @cached_property
@@ -160,6 +181,7 @@ class _SessionResources:
         self.tf_session, self.graph, self.options = tf_session, tf_session.graph, options
         self.small_feeds = small_feeds  # A handle can depend on one, as an iterator's does.
         self.streams = _streams.setdefault(tf_session, RandomStreams())
+        self.variables: VariableStore | None = None
         self.copies = _copies.setdefault(self.graph, {})
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
@@ -223,16 +245,9 @@ class _SessionResources:
                     holder.attr["dtype"].type = value.dtype
                 else:
                     handles[f"{name}_{i}:0"] = tensor = self.graph.get_tensor_by_name(value.name)
-                    _add_stand_in(definition, f"{name}_{i}", tensor.dtype.as_datatype_enum)
+                    add_stand_in(definition, f"{name}_{i}", tensor.dtype.as_datatype_enum)
         tf_private.extend_graph(self.graph, definition, handles, scope)
         self.copies.update(names)
-
-
-def _add_stand_in(definition: Any, name: str, dtype: int) -> None:
-    """Add an op whose result the import will replace by a handle of this type."""
-    node = definition.node.add(name=name, op="VariableV2" if dtype > REFERENCE else "Placeholder")
-    node.attr["dtype"].type = dtype % REFERENCE
-    node.attr["shape"].shape.unknown_rank = True
 
 
 def _runs_as_it_is(instruction: Instruction, inputs: list[Any]) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core import tf_private
-from ..core.attributes import is_handle
+from ..core.attributes import REFERENCE, is_handle
 from ..core.tf_private import tf
 from .graph import needed_ops
 
@@ -61,3 +61,10 @@ def empty_like(graph: Any) -> Any:
 
 def new_scope(graph: Any) -> str:
     return f"{SCOPE}_{graph.version}"
+
+
+def add_stand_in(definition: Any, name: str, dtype: int) -> None:
+    """Add an op whose result the import will replace by a handle of this type."""
+    node = definition.node.add(name=name, op="VariableV2" if dtype > REFERENCE else "Placeholder")
+    node.attr["dtype"].type = dtype % REFERENCE
+    node.attr["shape"].shape.unknown_rank = True

@@ -15,6 +15,7 @@ from ..core.tf_private import tf
 from ..core.values import Value
 from ..graph.graph import GraphOp, Subgraph, read_function
 from ..graph.schedule import Instruction, Schedule
+from ..graph.while_loops import in_order
 from ..resources.read_ahead import Gate
 from .random_ops import RandomStreams
 
@@ -36,6 +37,15 @@ def fold_dataset_loops(graph: Subgraph) -> Subgraph:
             fold_dataset_loops(body)
         if op.type == _REDUCE:
             _fold(op)
+    if not any(op.type == DATASET_LOOP for op in graph.ops):
+        return graph
+    # The links of a folded chain would only make TensorFlow hold on to the loop's variables.
+    read = {op for op, _ in graph.results}
+    for op in reversed(in_order(graph.ops)):
+        if op.type in (_SCAN, _TAKE_WHILE) and op not in read:
+            op.type, op.role, op.inputs = "NoOp", Role.FORWARD, []
+        elif op in read or op.role is not Role.FORWARD:
+            read.update(source for source, _ in op.inputs)
     return graph
 
 

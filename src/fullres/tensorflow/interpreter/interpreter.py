@@ -14,8 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from ...dispatch import torch_private
-from ...dispatch.front_end import as_backward_pass
-from ...dispatch.session import Session
+from ...dispatch.front_end import as_backward_pass, in_this_thread
 from ..core import op_types
 from ..core.op_types import READ, Role
 from ..core.values import DEAD, Value
@@ -23,9 +22,12 @@ from ..graph.schedule import Instruction, Schedule
 from ..resources import host_memory
 from ..resources.read_ahead import Gate
 from . import dataset_loops
+from .drawn import Drawn
+from .linear import LinearExecution
 from .placement import Placement
 from .random_ops import DRAWS, RandomStreams
 from .special_ops import as_constants, cached_shapes, constant, merge, run_special
+from .variables import Transaction, VariableStore
 
 _FOLDED = 256  # Results of constants are kept from run to run, up to this many bytes.
 Call = tuple[Instruction, list[Any]]  # with its inputs
@@ -36,6 +38,7 @@ class Resources(Protocol):
 
     batches: bool  # whether a call costs so much that ops should share it
     streams: RandomStreams
+    variables: VariableStore | None  # None if they are to stay in TensorFlow
 
     def claims(self, instruction: Instruction, inputs: Sequence[Any]) -> bool:
         """Return whether an op without state has to run there too."""
@@ -51,15 +54,19 @@ class Interpreter:
         self.placement, self.resources = placement, resources
         self.given: dict[Instruction, list[Value]] = {}  # the results of ops that have run already
         self._held: ExitStack | None = None
+        store = resources.variables if placement.on_gpu else None
+        self._transaction = store and Transaction(placement, store, self.hold_signals)
 
     @contextmanager
     def running(self, schedule: Schedule) -> Iterator[None]:
         """Hold for the length of the call, until its results have been handed over."""
-        with joined(self.placement.session, records=schedule.has_backward):
+        with joined(records=schedule.has_backward), self.placement.cpu_time.call():
             try:
                 yield
             finally:
                 self.given.clear()
+                if self._transaction:
+                    self._transaction.close()
                 self.release_signals()
         holds_back = Gate.of(self.placement.session).holds_back
         if self.placement.engine.backend.is_host and (holds_back or schedule.writes):
@@ -76,11 +83,68 @@ class Interpreter:
 
     def run(self, schedule: Schedule, arguments: list[Any]) -> list[Any]:
         """Return a graph's results. The list of arguments is emptied, so that they can be freed."""
-        execution = _Execution(self, schedule, arguments)
+        execution = (
+            LinearExecution(self, self._transaction, schedule, arguments)
+            if self._transaction
+            else _Execution(self, schedule, arguments)
+        )
         try:
-            return execution.finish()
+            return [v.value(self.placement) if type(v) is Drawn else v for v in execution.finish()]
         finally:
             execution.values.clear()  # A traceback would keep them alive.
+
+    def run_alone(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
+        """Run one op at once, in the engine or in TensorFlow."""
+        if instruction in self.given:
+            return self.given.pop(instruction)
+        if instruction.op.role is Role.FUNCTIONAL:
+            return self.functional(instruction, inputs)
+        if (results := self.special(instruction, inputs)) is not None:
+            return results
+        if instruction.op.role is Role.STATEFUL or self.resources.claims(instruction, inputs):
+            return self.with_state([(instruction, inputs)])[0]
+        assert instruction.kernel is not None
+        return self.placement.run(instruction.kernel, inputs)
+
+    def special(self, instruction: Instruction, inputs: list[Any]) -> list[Any] | None:
+        """Return the results of an op on containers or of a large draw, and None for others."""
+        op, kernel, placement = instruction.op, instruction.kernel, self.placement
+        if kernel and (results := run_special(placement, kernel, inputs)) is not None:
+            return results
+        if kernel and op.type in DRAWS:
+
+            def own(shape: Value) -> Value:
+                return self.resources.run([(instruction, [shape, *inputs[1:]])])[0][0]
+
+            return self.resources.streams.draw(placement, kernel, inputs, own, op.is_compiled)
+        return None
+
+    def with_state(self, calls: Sequence[Call]) -> list[list[Any]]:
+        """Run ops with state that do not depend on each other, and return their results."""
+        placement = self.placement
+        values = [value for _, inputs in calls for value in inputs if isinstance(value, Value)]
+        placement.evaluate(values)
+        if any(instruction.writes for instruction, _ in calls):
+            for value in values:
+                if value.in_engine:
+                    value.array()  # This can still fail, and then nothing has been written.
+            self.hold_signals()
+        may_wait = any(op_types.may_block(instruction.op.type) for instruction, _ in calls)
+        kernel = calls[0][0].kernel
+        is_timed = kernel is not None and len(calls) == 1 and not op_types.is_input(kernel.type)
+        with (
+            Gate.of(placement.session).opened() if may_wait else nullcontext(),
+            placement.on_the_cpu(kernel, values) if kernel and is_timed else nullcontext(),
+        ):
+            results = self.resources.run(calls)
+        for (instruction, _), each in zip(calls, results):
+            if instruction.op.type in (READ, "ReadVariableOp"):
+                placement.weights.add(each[0].shape)
+                if placement.engine.backend.is_host and each[0].nbytes >= placement.large:
+                    placement.tensor_of(each[0])  # A session's copy can spill from now on.
+            else:
+                placement.arrived([value for value in each if isinstance(value, Value)])
+        return results
 
     def hold_signals(self) -> None:
         """Make Ctrl-C wait, so that it finds the variables either all updated or none."""
@@ -118,11 +182,10 @@ class Interpreter:
 
 
 @contextmanager
-def joined(session: Session, records: bool) -> Iterator[None]:
+def joined(records: bool) -> Iterator[None]:
     """Let the engine see this thread's ops, and tell it whether a backward pass will follow."""
     with ExitStack() as stack:
-        if not torch_private.is_under_a_mode():
-            stack.enter_context(session.mode.pushed())
+        stack.enter_context(in_this_thread())
         if torch_private.backward_pass() < 0:
             stack.enter_context(torch.set_grad_enabled(records))
         yield
@@ -244,15 +307,8 @@ class _Execution:
                 return [DEAD, inputs[0]] if inputs[1].array() else [inputs[0], DEAD]
             self._release(instruction)
             return self.interpreter.functional(instruction, inputs)
-        if kernel and (results := run_special(placement, kernel, inputs)) is not None:
+        if (results := self.interpreter.special(instruction, inputs)) is not None:
             return results
-        if kernel and op.type in DRAWS and not op.is_compiled:
-
-            def whole(shape: Value) -> Value:
-                return self.resources.run([(instruction, [shape])])[0][0]
-
-            if results := self.resources.streams.draw(placement, kernel, inputs, whole):
-                return results
         if op.role is Role.STATEFUL or self.resources.claims(instruction, inputs):
             return self._with_state(instruction, inputs, may_wait)
         assert kernel is not None
@@ -294,35 +350,14 @@ class _Execution:
                 self.batch_bytes += getattr(value, "nbytes", 0)
             self.needing_state.append(instruction)
             return None
-        return self._call_resources([(instruction, inputs)])[0]
+        return self.interpreter.with_state([(instruction, inputs)])[0]
 
     def _run_batch(self) -> None:
         batch, self.needing_state = sorted(self.needing_state, key=lambda each: each.number), []
         self.batch_bytes = 0
         calls = [(each, [self.values[place] for place in each.inputs]) for each in batch]
-        for instruction, results in zip(batch, self._call_resources(calls)):
+        for instruction, results in zip(batch, self.interpreter.with_state(calls)):
             self._complete(instruction, results)
-
-    def _call_resources(self, calls: Sequence[Call]) -> list[list[Any]]:
-        placement = self.placement
-        values = [value for _, inputs in calls for value in inputs if isinstance(value, Value)]
-        placement.evaluate(values)
-        if any(instruction.writes for instruction, _ in calls):
-            for value in values:
-                if value.in_engine:
-                    value.array()  # This can still fail, and then nothing has been written.
-            self.interpreter.hold_signals()
-        may_wait = any(op_types.may_block(instruction.op.type) for instruction, _ in calls)
-        with Gate.of(placement.session).opened() if may_wait else nullcontext():
-            results = self.resources.run(calls)
-        for (instruction, _), each in zip(calls, results):
-            if instruction.op.type in (READ, "ReadVariableOp"):
-                placement.weights.add(each[0].shape)
-                if placement.engine.backend.is_host and each[0].nbytes >= placement.large:
-                    placement.tensor_of(each[0])  # A session's copy can spill from now on.
-            else:
-                placement.arrived([value for value in each if isinstance(value, Value)])
-        return results
 
     def _release(self, instruction: Instruction) -> None:
         for place in instruction.inputs:

@@ -1,7 +1,9 @@
 """Runs one op where it belongs: in the engine if it is large, and else in TensorFlow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from math import inf, prod
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,21 @@ from ..core.attributes import TORCH_TYPES
 from ..core.kernel import Kernel
 from ..core.tf_private import tf
 from ..core.values import Value
-from ..ops import InvalidArgument, Untranslatable
+from ..ops import InvalidArgument, Translation, Untranslatable
 from ..resources import host_memory
+from ..resources.cpu_time import CpuTime
 
+_NOTICEABLE = 1e-3  # seconds
 _SIZED_BY = {"Fill": 0, "BroadcastTo": 1}  # This input is the shape of the result.
 # Their gradients find the chosen elements by their bits, which a recomputation need not repeat.
 _COMPARED = {"Max", "Min", "UnsortedSegmentMax", "UnsortedSegmentMin"}
+
+
+Caller = Callable[[Translation, Any, list[Any]], Any]
+
+
+def _call(translation: Translation, attrs: Any, arguments: list[Any]) -> Any:
+    return translation(attrs, *arguments)
 
 
 class Placement:
@@ -33,6 +44,9 @@ class Placement:
 
     def __init__(self, session: Session, engine: Engine) -> None:
         self.session, self.engine, self.large = session, engine, large_size(engine)
+        self.on_gpu = is_gpu(engine)
+        self.cpu_time = CpuTime.of(engine)
+        self.scalars: dict[Any, list[Value]] = {}  # results, by their ops and operands
         self.weights: set[tuple[int, ...]] = set()  # the shapes of the variables that were read
         # A session's writes share one call until their inputs are this large.
         self.batch_bytes = engine.pool.limit // (16 if engine.backend.is_host else 1)
@@ -45,6 +59,9 @@ class Placement:
         """Return whether an op belongs in the engine. No layer depends on one that `is_tail`."""
         if kernel.translation is None or any(v.dtype not in TORCH_TYPES for v in inputs):
             return False
+        picks = kernel.type.startswith("Gather") and self.on_gpu and inputs[0].tensor is None
+        if picks and inputs[1].nbytes < self.large:
+            return False  # A few rows of a table on the host are not worth its upload.
         if op_types.is_layer(kernel.type) or any(map(self.is_activation, inputs)):
             return True
         if not is_tail and any(v.in_engine or v.nbytes >= self.large for v in inputs):
@@ -59,17 +76,23 @@ class Placement:
             return self.in_engine(kernel, inputs)
         return self.in_tensorflow(kernel, inputs)
 
-    def in_engine(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
+    def in_engine(
+        self, kernel: Kernel, inputs: Sequence[Value], call: Caller = _call
+    ) -> list[Value]:
         """Run an op's translation, or TensorFlow's kernel if that does not cover the call."""
         try:
-            return self.translate(kernel, inputs)
+            return self.translate(kernel, inputs, call)
         except (FullresError, torch.OutOfMemoryError):
             raise
         except (Untranslatable, RuntimeError, IndexError, ValueError):
-            pass  # If the arguments are at fault, TensorFlow says so in its own words.
+            if op_types.is_write(kernel.type):
+                raise
+            # If the arguments are at fault, TensorFlow says so in its own words.
         return self.in_tensorflow(kernel, inputs)
 
-    def translate(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
+    def translate(
+        self, kernel: Kernel, inputs: Sequence[Value], call: Caller = _call
+    ) -> list[Value]:
         translation, count = kernel.translation, len(inputs)
         assert translation is not None
         static = [position % count for position in translation.static]
@@ -82,7 +105,7 @@ class Placement:
             if kernel.type in _COMPARED and torch.is_grad_enabled():
                 self.evaluate(inputs[:1], kernel)
             try:
-                results = translation(kernel.plain_attrs, *arguments)
+                results = call(translation, kernel.plain_attrs, arguments)
             except InvalidArgument as error:
                 message = f"{kernel.name or kernel.type}: {error}"
                 raise tf.errors.InvalidArgumentError(None, None, message) from None
@@ -95,12 +118,29 @@ class Placement:
         if large:
             self.make_room(kernel, sum(v.nbytes for v in moved) + max(v.nbytes for v in large))
         self.evaluate(inputs, kernel)
-        with standing_at(kernel.location if moved else None):
-            eager = [value.eager() for value in inputs]
-        for value in moved:
-            value.leave_host()
-        results = tf_private.execute(kernel.type, eager, kernel.flat_attrs, kernel.outputs)
+        try:
+            with self.on_the_cpu(kernel, inputs):
+                with standing_at(kernel.location if moved else None):
+                    eager = [value.eager() for value in inputs]
+                for value in moved:
+                    value.leave_host()
+                results = tf_private.execute(kernel.type, eager, kernel.flat_attrs, kernel.outputs)
+        except tf.errors.InvalidArgumentError:
+            if self.on_gpu and kernel.translation and op_types.is_indexing(kernel.type):
+                with suppress(Untranslatable, KeyError):
+                    return self.translate(kernel, inputs)
+            raise
         return self.arrived(list(map(Value.of_eager, results)))
+
+    @contextmanager
+    def on_the_cpu(self, kernel: Kernel, inputs: Sequence[Value]) -> Iterator[None]:
+        """Time an op of TensorFlow's with its downloads, but not the kernels before them."""
+        if not self.engine.backend.is_host and any(value.in_engine for value in inputs):
+            torch.cuda.current_stream(self.engine.device).synchronize()
+        began = perf_counter()
+        yield
+        if self.on_gpu and (seconds := perf_counter() - began) > _NOTICEABLE:
+            self.cpu_time.add(kernel.location, seconds)
 
     def make_room(self, kernel: Kernel, need: int) -> None:
         """Free `need` bytes for an op that TensorFlow runs whole, or raise `BudgetError`."""
@@ -159,14 +199,20 @@ class Placement:
 
     def _broadcasts_widely(self, kernel: Kernel, inputs: Sequence[Value]) -> bool:
         shape: Any = ()
+        is_binary = len(inputs) == 2 and not (kernel.translation and kernel.translation.static)
         if kernel.type in _SIZED_BY:
             shape = inputs[_SIZED_BY[kernel.type]].array().ravel().tolist()
-        elif len(inputs) == 2 and inputs[0].nbytes * inputs[1].nbytes >= self.large:
+        elif is_binary and inputs[0].nbytes * inputs[1].nbytes >= self.large:
             try:
                 shape = np.broadcast_shapes(inputs[0].shape, inputs[1].shape)
             except ValueError:
                 return False
         return 4 * prod(shape) >= self.large and tuple(shape) not in self.weights
+
+
+def is_gpu(engine: Engine) -> bool:
+    """Return whether the engine has memory of its own, apart from TensorFlow's."""
+    return not engine.backend.is_host
 
 
 def large_size(engine: Engine) -> int:

@@ -1,23 +1,26 @@
-"""Draws a large random tensor in pieces that can spill, with the values of one whole draw.
+"""Finds the key and the counter of a large draw, so that its pieces have TensorFlow's values.
 
-TensorFlow's generator is Philox, whose numbers depend on a key and a counter alone. So a stateless
-kernel can give any piece. A stateful op moves its counter on by 256 for each number that it draws.
+TensorFlow's generator is Philox, whose numbers depend on a key and a counter alone. So any piece
+can be made anywhere. A stateful op moves its counter on by 256 for each number that it draws.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_128_intdigest
 
-from ...diagnostics.source_location import standing_at
+from ...devices.registry import HOST
 from ...diagnostics.warn import WarnOnce
-from ..core import tf_private
+from ...dispatch.front_end import past_the_engine
 from ..core.attributes import TORCH_TYPES
 from ..core.kernel import Kernel
 from ..core.tf_private import tf
 from ..core.values import Value
+from .drawn import PHILOX, Drawn, Numbers, most_at_once, piece_length
 from .placement import Placement
 
 STATELESS_TWINS = {
@@ -25,8 +28,9 @@ STATELESS_TWINS = {
     "RandomStandardNormal": "StatelessRandomNormalV2",
 }
 DRAWS = {*STATELESS_TWINS, *STATELESS_TWINS.values()}
-_PHILOX, _DEFAULT = 1, 3  # algorithms, which are the same on a CPU
+_DEFAULT = 3  # an algorithm, which is Philox outside XLA
 _STRIDE = 256
+_SAMPLE = 16  # numbers, by which a stream is recognised
 _REMEMBERED = 1024  # streams
 _LOST = (
     "A seeded random tensor is too large to draw at once, and its op has also run outside the "
@@ -36,69 +40,127 @@ _LOST = (
 Draw = Callable[[Value], Value]  # It runs the op itself, for a shape.
 
 
+@dataclass
+class _Stream:
+    drawn: int = 0  # by the program
+    skipped: int = 0  # of those, without the op's own counter having moved
+
+
 class RandomStreams:
     """Counts the numbers that each stateful op has drawn."""
 
     def __init__(self) -> None:
-        self._drawn: dict[Any, int] = {}
+        self._streams: dict[Any, _Stream] = {}
+        self._is_like_xla: dict[Any, bool] = {}
         self._lost = WarnOnce(_LOST)
 
     def draw(
-        self, placement: Placement, kernel: Kernel, inputs: Sequence[Value], whole: Draw
-    ) -> list[Value] | None:
-        """Return the result of one of `DRAWS`, or None if it is small enough for one call."""
-        shape, attrs = inputs[0].array().tolist(), kernel.attrs
-        count, itemsize = prod(shape), TORCH_TYPES[attrs["dtype"]].itemsize
-        before = self.note(kernel, count) if kernel.type in STATELESS_TWINS else 0
-        engine = placement.engine
-        most = 4 * placement.large if engine.forced else engine.pool.limit // 16
-        if count * itemsize <= most or not (engine.backend.is_host or engine.forced):
+        self, placement: Placement, kernel: Kernel, inputs: Sequence[Value], own: Draw,
+        is_compiled: bool = False,
+    ) -> list[Any] | None:  # fmt: skip
+        """Return the result of one of `DRAWS`, or None if the op itself is to draw it."""
+        shape = inputs[0].array().tolist()
+        count, itemsize = prod(shape), TORCH_TYPES[kernel.attrs["dtype"]].itemsize
+        is_large = count * itemsize > (
+            placement.large if placement.on_gpu else most_at_once(placement)
+        )
+        is_stateful = kernel.type in STATELESS_TWINS
+        if count <= 0 or not (is_large or self.has_skipped(kernel)):
+            if is_stateful:
+                self.note(kernel, count)
             return None
-        if kernel.type in STATELESS_TWINS:
-            piece = self._of_stream(kernel, before, lambda n: whole(flat_shape(n, inputs[0].dtype)))
-        elif inputs[3].array() in (_PHILOX, _DEFAULT):
-            low, high = map(int, inputs[2].array()[:2])
-            key = int(inputs[1].array()[0])
-            piece = _of_counter(kernel.type, attrs["dtype"], key, high << 64 | low)
-        else:
-            return None
-        step, pieces = most // itemsize // 16 * 4, []
-        with standing_at(kernel.location):
-            for start in range(0, count, step):
-                with placement.session.working(kernel.type):
-                    engine.pool.make_room(2 * step * itemsize)
-                pieces.append(placement.tensor_of(piece(start, min(step, count - start))))
-            return [Value.of_tensor(torch.cat(pieces).view(shape))]
 
-    def note(self, kernel: Kernel, count: int) -> int:
-        """Count a draw, and return how many numbers the op had drawn before."""
+        def sample(*sizes: int) -> Value:
+            return own(Value.of_array(sizes, inputs[0].dtype))
+
+        step = piece_length(placement, itemsize)
+        if not is_stateful:
+            numbers = self._of_inputs(kernel, inputs, sample if is_compiled else None)
+        elif is_compiled or not is_seeded(kernel):  # XLA ignores seeds.
+            numbers = _of_sample(kernel, sample(_SAMPLE))
+        else:
+            # The program may call an eager op's kernel again, past this object.
+            skips = placement.on_gpu and bool(kernel.name)
+            numbers = self._of_stream(kernel, sample, count, None if skips else step)
+        if numbers is None:
+            return None
+        drawn = Drawn(numbers, tuple(shape), kernel)
+        return [drawn if placement.on_gpu and kernel.name else drawn.value(placement)]
+
+    def note(self, kernel: Kernel, count: int) -> _Stream:
+        """Count a draw of the op's own."""
         key = _stream_of(kernel)
-        self._drawn[key] = count + (before := self._drawn.pop(key, 0))
-        if len(self._drawn) > _REMEMBERED:
-            del self._drawn[next(iter(self._drawn))]
-        return before
+        stream = self._streams[key] = self._streams.pop(key, _Stream())
+        stream.drawn += count
+        if len(self._streams) > _REMEMBERED:
+            del self._streams[next(iter(self._streams))]
+        return stream
+
+    def has_skipped(self, kernel: Kernel) -> bool:
+        """Return whether the op itself would repeat numbers that have been drawn in its stead."""
+        stream = self._streams.get(_stream_of(kernel))
+        return stream is not None and stream.skipped != 0
 
     def forget(self, kernel: Kernel) -> None:
-        self._drawn.pop(_stream_of(kernel), None)
+        self._streams.pop(_stream_of(kernel), None)
+
+    def _of_inputs(
+        self, kernel: Kernel, inputs: Sequence[Value], compiled: Callable[..., Value] | None
+    ) -> Numbers | None:
+        algorithm, counter = int(inputs[3].array()), inputs[2].array()
+        if algorithm not in (PHILOX, _DEFAULT) or counter.size < 2:
+            return None
+        key, start = int(inputs[1].array()[0]), int(counter[1]) << 64 | int(counter[0])
+        numbers = Numbers(kernel.type, kernel.attrs["dtype"], key, start, bool(compiled))
+        if compiled is None:
+            return numbers
+        # How XLA turns words into numbers differs between releases, so each kind is tried once.
+        rank = inputs[0].shape[0]
+        if (kind := (kernel.type, numbers.dtype, algorithm, rank)) not in self._is_like_xla:
+            theirs = compiled(*[2] * (rank - 1), _SAMPLE + 1).array().ravel()
+            with past_the_engine():
+                ours = numbers.by_pytorch(0, theirs.size, 4 * theirs.size, HOST)
+                ulp = torch.finfo(ours.dtype).eps * ("Normal" in kernel.type)
+                error = np.abs(np.array(ours.tolist()) - theirs.astype(float))
+            self._is_like_xla[kind] = bool(error.max() <= 256 * ulp)
+        return numbers if self._is_like_xla[kind] else None
 
     def _of_stream(
-        self, kernel: Kernel, before: int, draw: Callable[[int], Value]
-    ) -> Callable[[int, int], Value]:
+        self, kernel: Kernel, sample: Callable[[int], Value], count: int, step: int | None
+    ) -> Numbers:
+        """With a `step`, move the op's own counter past all the numbers, that many at a time."""
         seed, seed2 = (kernel.attrs[name] % 2**64 for name in ("seed", "seed2"))
-        twin, dtype = STATELESS_TWINS[kernel.type], kernel.attrs["dtype"]
-        # Setting the global seed begins the stream again.
-        guesses = [_of_counter(twin, dtype, seed, seed2 << 64 | _STRIDE * n) for n in (before, 0)]
-        found: list[Callable[[int, int], Value]] = []
+        size, stream = min(_SAMPLE, count), self.note(kernel, 0)
+        first = sample(size)
 
-        def piece(start: int, count: int) -> Value:
-            own = draw(count)  # This moves the op's counter as one whole draw would.
-            if not start and is_seeded(kernel):
-                found.extend(g for g in guesses if np.array_equal(g(0, count).array(), own.array()))
-                if not found:
-                    self._lost.give()
-            return found[0](start, count) if found else own
+        def at(drawn: int) -> Numbers:
+            twin, dtype = STATELESS_TWINS[kernel.type], kernel.attrs["dtype"]
+            return Numbers(twin, dtype, seed, seed2 << 64 | _STRIDE * drawn)
 
-        return piece
+        def continues(drawn: int) -> bool:
+            return np.array_equal(at(drawn).by_tensorflow(0, size).array(), first.array())
+
+        if continues(stream.drawn - stream.skipped):
+            numbers = at(stream.drawn)
+        elif continues(0):  # Setting the global seed begins the stream again.
+            numbers, stream.drawn, stream.skipped = at(0), 0, 0
+        else:
+            self._lost.give()
+            numbers = _of_sample(kernel, first)
+        stream.drawn += count
+        if step is None:
+            stream.skipped += count - size
+        else:
+            for start in range(size, count, step):
+                sample(min(step, count - start))
+        return numbers
+
+
+def _of_sample(kernel: Kernel, sample: Value) -> Numbers:
+    """Return numbers that are as random as the op's own, and as repeatable."""
+    digest = xxh3_128_intdigest(sample.array().tobytes())
+    twin, dtype = STATELESS_TWINS[kernel.type], kernel.attrs["dtype"]
+    return Numbers(twin, dtype, digest % 2**64, digest >> 64 << 64)
 
 
 def _stream_of(kernel: Kernel) -> tuple[Any, ...]:
@@ -111,17 +173,3 @@ def is_seeded(kernel: Kernel) -> bool:
 
 def flat_shape(count: int, dtype: Any = tf.int32) -> Value:
     return Value.of_array([count], dtype)
-
-
-def _of_counter(op_type: str, dtype: int, key: int, counter: int) -> Callable[[int, int], Value]:
-    """Return what gives `count` numbers from the `start`-th on, which is a multiple of four."""
-    per_counter = 2 if TORCH_TYPES[dtype].itemsize == 8 else 4
-
-    def piece(start: int, count: int) -> Value:
-        high, low = divmod((counter + start // per_counter) % 2**128, 2**64)
-        state = [Value.of_array(numbers, tf.uint64) for numbers in ([key], [low, high])]
-        inputs = [flat_shape(count), *state, Value.of_array(_PHILOX, tf.int32)]
-        attrs = "dtype", dtype, "Tshape", tf.int32.as_datatype_enum
-        return Value.of_eager(tf_private.execute(op_type, [v.eager() for v in inputs], attrs, 1)[0])
-
-    return piece

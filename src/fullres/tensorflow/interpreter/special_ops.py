@@ -16,6 +16,7 @@ from ..graph.schedule import Instruction
 from . import dilation
 from .containers import Containers, OptionalValue, TensorList
 from .dilation import Scattered
+from .drawn import Drawn
 from .placement import Placement
 
 
@@ -28,6 +29,13 @@ def run_special(placement: Placement, kernel: Kernel, inputs: list[Any]) -> list
         is_met = tf.TensorShape(kernel.attrs["shape"]).is_compatible_with(inputs[0].shape)
         if is_met:
             return inputs
+    if (
+        inputs
+        and type(inputs[0]) is Drawn
+        and (results := inputs[0].fold(placement, kernel, inputs))
+    ):
+        return results
+    inputs[:] = [value.value(placement) if type(value) is Drawn else value for value in inputs]
     is_plain = all(type(value) in (Value, Handle) for value in inputs)
     if (not is_plain or kernel.type == "SpaceToBatchND") and (
         results := dilation.fold(placement, kernel, inputs)
@@ -87,3 +95,11 @@ def cached_shapes(instruction: Instruction, inputs: list[Any]) -> list[Value]:
         results = shapes_of(op.type, inputs, op.types[0])
         kept = instruction.cached = shapes, as_constants(results)
     return kept[1]
+
+
+def as_gather(kernel: Kernel, indices: Value) -> tuple[Kernel, Value]:
+    """Return the op that does to a variable's value what `ResourceGather` does, and its axis."""
+    dtype, batch = tf.as_dtype(kernel.attrs["dtype"]).as_datatype_enum, kernel.attrs["batch_dims"]
+    (axis,) = as_constants([Value.of_array(batch, tf.int32)])
+    types = {"Tparams": dtype, "Tindices": indices.dtype, "Taxis": axis.dtype}
+    return kernel.like("GatherV2", batch_dims=batch, **types), axis

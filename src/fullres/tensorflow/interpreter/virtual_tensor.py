@@ -5,8 +5,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ...dispatch.front_end import in_this_thread
 from ..core import tf_private
 from ..core.attributes import VARIANT
+from ..core.buffers import Exporter
 from ..core.tf_private import EagerTensor, EagerTensorBase
 from ..core.values import Value
 from .containers import elements
@@ -14,7 +16,7 @@ from .placement import Placement
 from .special_ops import plain_value
 
 
-class VirtualTensor(EagerTensorBase):  # type: ignore[misc]
+class VirtualTensor(EagerTensorBase, Exporter):  # type: ignore[misc]
     """Python takes it for an `EagerTensor`. C++ does not, and so never reads memory that it lacks.
 
     The methods here are those that the real class has in C.
@@ -25,6 +27,7 @@ class VirtualTensor(EagerTensorBase):  # type: ignore[misc]
     device = backing_device = tf_private.CPU
     _handle_data = _tensor_shape = None
     is_packed = False
+    buffer_error: BaseException | None = None
 
     def __init__(self, placement: Placement, value: Any) -> None:
         self.fullres_placement, self.fullres_value = placement, value
@@ -55,7 +58,20 @@ class VirtualTensor(EagerTensorBase):  # type: ignore[misc]
         return self._numpy_internal()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        # NumPy comes here when the buffer has failed, and would swallow a Ctrl-C that did that.
+        error, self.buffer_error = self.buffer_error, None
+        if isinstance(error, KeyboardInterrupt):
+            raise error
         return np.asarray(self._numpy_internal(), dtype)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return self._whole().copy_to_host().data
+
+    def __release_buffer__(self, view: memoryview) -> None:
+        """Tell NumPy, by existing, that it must hold the view and not just the tensor."""
+
+    def _summarize_value(self) -> str:
+        return real(self)._summarize_value()
 
     def _copy_to_device(self, device: str) -> "VirtualTensor":
         return VirtualTensor(self.fullres_placement, self.fullres_value)
@@ -64,7 +80,8 @@ class VirtualTensor(EagerTensorBase):  # type: ignore[misc]
         return False
 
     def _whole(self) -> Value:
-        return plain_value(self.fullres_placement, self.fullres_value)
+        with in_this_thread():
+            return plain_value(self.fullres_placement, self.fullres_value)
 
 
 def value_of(tensor: Any) -> Any:

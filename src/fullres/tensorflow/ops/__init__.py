@@ -1,6 +1,7 @@
 """TensorFlow's ops, written as ATen ops that the engine tiles. Nothing here imports TensorFlow."""
 
 from . import (  # noqa: F401
+    augmentation,
     convolution,
     index,
     loss,
@@ -14,5 +15,6 @@ from . import (  # noqa: F401
     shape,
 )
 from .registry import TRANSLATIONS, InvalidArgument, Translation, Untranslatable
+from .updates import UPDATES
 
-__all__ = ["TRANSLATIONS", "InvalidArgument", "Translation", "Untranslatable"]
+__all__ = ["TRANSLATIONS", "UPDATES", "InvalidArgument", "Translation", "Untranslatable"]

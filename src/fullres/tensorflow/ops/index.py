@@ -1,7 +1,10 @@
-"""Gathers, scatters, segment reductions and one-hot codes."""
+"""Gathers, scatters, segment reductions and one-hot codes.
+
+On a GPU, an index out of range reads zeros and writes nothing, as in TensorFlow.
+"""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .layout import elementwise
-from .registry import Attrs, Static, check_range, expect, integers, translates
+from .registry import Attrs, Static, expect, integers, is_strict, translates, within
 
 
 def _as_mask(rows: Tensor, length: int) -> Tensor | None:
@@ -34,7 +37,15 @@ def gather_rows(attrs: Attrs, x: Tensor, indices: Tensor) -> Tensor:
 
 def _gathered(x: Tensor, indices: Tensor, axis: int, batch: int) -> Tensor:
     batch = batch + indices.dim() if batch < 0 else batch
-    check_range(indices, x.shape[axis], "The index")
+    indices, outside = within(indices, x.shape[axis], "The index")
+    y = _taken(x, indices, axis, batch)
+    if outside is None:
+        return y
+    spread = *indices.shape[:batch], *[1] * (axis - batch), *indices.shape[batch:]
+    return y.masked_fill(outside.reshape(*spread, *[1] * (x.dim() - axis - 1), 1)[..., 0], 0)
+
+
+def _taken(x: Tensor, indices: Tensor, axis: int, batch: int) -> Tensor:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape[batch:], *after)
     if not prod(shape):
@@ -50,23 +61,32 @@ def _gathered(x: Tensor, indices: Tensor, axis: int, batch: int) -> Tensor:
     return x.index_select(axis, rows.long()).reshape(shape)
 
 
-def _subscripts(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+def _subscripts(indices: Tensor, shape: Sequence[int]) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """Return a vector of indices for each axis, and a mask of the places that are outside."""
     expect(indices.dim() > 0 < indices.shape[-1] <= len(shape), "its indices name no axis")
     columns = indices.long().reshape(-1, indices.shape[-1]).unbind(1)
-    for column, length in zip(columns, shape):
-        check_range(column, length, "The index")
-    return columns
+    places, masks = zip(*[within(column, n, "The index") for column, n in zip(columns, shape)])
+    if masks[0] is None:
+        return places, None
+    return places, reduce(torch.logical_or, masks).view(-1, *[1] * (len(shape) - len(places)))
 
 
 @translates("GatherNd")
 def gather_nd(attrs: Attrs, x: Tensor, indices: Tensor) -> Tensor:
-    places = _subscripts(indices, x.shape)
-    return x[places].reshape((*indices.shape[:-1], *x.shape[len(places) :]))
+    places, outside = _subscripts(indices, x.shape)
+    rows = x[places] if outside is None else x[places].masked_fill(outside, 0)
+    return rows.reshape((*indices.shape[:-1], *x.shape[len(places) :]))
 
 
 def _scattered(adds: bool, attrs: Attrs, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    places = _subscripts(indices, x.shape)
-    return x.index_put(places, updates.reshape(len(places[0]), *x.shape[len(places) :]), adds)
+    places, outside = _subscripts(indices, x.shape)
+    rows = updates.reshape(len(places[0]), *x.shape[len(places) :])
+    if outside is None:
+        return x.index_put(places, rows, adds)
+    if adds:
+        return x.index_put(places, rows.masked_fill(outside, 0), True)
+    first = places[0].masked_fill(outside.view(-1), len(x))  # a spare row
+    return torch.cat([x, x[:1]]).index_put_((first, *places[1:]), rows)[:-1]
 
 
 translates("TensorScatterAdd")(partial(_scattered, True))
@@ -85,9 +105,10 @@ def _by_segment(reduction: str, attrs: Attrs, x: Tensor, ids: Tensor, segments: 
     x, ids = x.reshape(ids.numel(), *row), ids.reshape(-1).long()
     limits: Any = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
     neutral = {"sum": 0, "prod": 1, "amax": limits.min, "amin": limits.max}[reduction]
-    check_range(ids.clamp(min=0), max(count, 1), "The segment")
-    if drops := bool((ids < 0).any()):
-        ids = ids.masked_fill(ids < 0, count)
+    if is_strict(ids):
+        within(ids.clamp(min=0), max(count, 1), "The segment")
+    if drops := not is_strict(ids) or bool((ids < 0).any()):
+        ids = ids.masked_fill((ids < 0) | (ids >= count), count)
     total = torch.full((count + drops, *row), neutral, dtype=x.dtype, device=x.device)
     if not x.numel() or not count:
         return total[:count]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...ir.node import wide
 from .layout import AxisOrder
-from .registry import Attrs, check_range, translates
+from .registry import Attrs, translates, within
 
 
 @translates("Softmax")
@@ -30,8 +30,10 @@ def cross_entropy(attrs: Attrs, logits: Tensor, labels: Tensor) -> tuple[Tensor,
 @translates("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(attrs: Attrs, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     classes = logits.shape[1]
-    check_range(labels, classes, "The label")
+    labels, outside = within(labels, classes, "The label")
     logs = logits.log_softmax(1, dtype=wide(logits.dtype))
+    if outside is not None:  # The loss and the gradient of such a row are NaN.
+        logs = logs.masked_fill(outside[:, None], torch.nan)
     hits = labels[:, None] == torch.arange(classes, dtype=labels.dtype, device=labels.device)
     loss = -torch.where(hits, logs, 0).sum(1)
     return loss.to(logits.dtype), logs.exp().add(hits, alpha=-1).to(logits.dtype)

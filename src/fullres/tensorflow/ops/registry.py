@@ -72,9 +72,22 @@ def integers(numbers: Static) -> list[int]:
     return numbers.ravel().tolist()
 
 
-def check_range(indices: Tensor, limit: int, what: str) -> None:
-    """Refuse indices outside `range(limit)`, at which a CUDA kernel would end the process."""
-    if indices.numel():
-        low, high = torch.stack(torch.aminmax(indices)).tolist()
-        if low < 0 or high >= limit:
-            raise InvalidArgument(f"{what} {low if low < 0 else high} is not in [0, {limit})")
+def is_strict(indices: Tensor) -> bool:
+    """Return whether an index out of range is an error, as it is on a CPU but not on a GPU."""
+    return indices.is_cpu
+
+
+def within(indices: Tensor, limit: int, what: str) -> tuple[Tensor, Tensor | None]:
+    """Return indices in `range(limit)`, and a mask of those that had to be moved into it, if any.
+
+    A CUDA kernel would end the process at any other index.
+    """
+    if not indices.numel():
+        return indices, None
+    if limit and not is_strict(indices):
+        moved = indices.long().clamp(0, limit - 1)
+        return moved, moved != indices
+    low, high = torch.stack(torch.aminmax(indices)).tolist()
+    if low < 0 or high >= limit:
+        raise InvalidArgument(f"{what} {low if low < 0 else high} is not in [0, {limit})")
+    return indices, None

@@ -109,8 +109,9 @@ def band(attrs: Attrs, x: Tensor, below: Static, above: Static) -> Tensor:
     return x if above < 0 else x.tril(above.item())
 
 
-@translates("Pad", "PadV2", static=[1])
-def pad(attrs: Attrs, x: Tensor, ends: Static, value: Tensor | None = None) -> Tensor:
+@translates("Pad", static=[1])
+@translates("PadV2", static=[1, 2])
+def pad(attrs: Attrs, x: Tensor, ends: Static, value: Static | None = None) -> Tensor:
     expect((ends >= 0).all(), "its padding is negative")
     order, number = AxisOrder(x), 0 if value is None else value.item()
     return order.back(padded(order.view(x), order.arranged(ends.tolist()), number))

@@ -2,7 +2,7 @@
 
 TensorFlow takes nearly all of a card's memory when it starts, and never gives it back. So it gets
 the CPU alone. A script asks for GPUs to choose its settings, or to refuse to start, and so the
-questions about physical devices are answered here, also for a build of TensorFlow without CUDA.
+questions about devices are answered here, also for a build of TensorFlow without CUDA.
 """
 
 from collections.abc import Iterator
@@ -24,11 +24,17 @@ _GPU = "GPU"
 _declined: WeakSet[Session] = WeakSet()  # Their programs have told TensorFlow to use no GPU.
 
 
+def is_in_use(session: Session) -> bool:
+    """Return whether the program has a GPU, and has not told TensorFlow to leave it alone."""
+    named = session.settings.device
+    return session not in _declined and (has_accelerator() if named is None else not is_host(named))
+
+
 def device_for(session: Session) -> torch.device:
     """Return the device on which TensorFlow's large ops are to run."""
     device = session.settings.device
     if device is None:
-        device = torch.device("cuda") if session not in _declined and has_accelerator() else HOST
+        device = torch.device("cuda") if is_in_use(session) else HOST
     if not is_host(device) and tf_private.holds_a_gpu():
         WarnOnce(
             "TensorFlow started before the budget, and has probably taken most of the GPU's "
@@ -44,6 +50,8 @@ def standing_in(session: Session) -> Iterator[None]:
         for (owner, name), around in (
             ((CONTEXT, "ensure_initialized"), card.start),
             ((CONTEXT, "list_physical_devices"), card.physical_devices),
+            ((CONTEXT, "list_logical_devices"), card.logical_devices),
+            ((CONTEXT, "reset_memory_stats"), card.reset_memory_stats),
             ((CONTEXT, "get_visible_devices"), card.visible_devices),
             ((CONTEXT, "set_visible_devices"), card.set_visible_devices),
             ((CONTEXT, "get_device_details"), card.details),
@@ -55,6 +63,8 @@ def standing_in(session: Session) -> Iterator[None]:
         for name in ("memory_growth", "logical_device_configuration"):
             hooks.enter_context(wrapped(CONTEXT, f"set_{name}", partial(card.set_option, name)))
             hooks.enter_context(wrapped(CONTEXT, f"get_{name}", partial(card.get_option, name)))
+        for module in tf_private.public_modules("sysconfig"):
+            hooks.enter_context(wrapped(module, "get_build_info", card.build_info))
         yield
 
 
@@ -104,6 +114,21 @@ class _Card:
     def physical_devices(self, original: Any, context: Any, device_type: str | None = None) -> Any:
         return self._with_card(original(context, device_type), device_type, True)
 
+    def logical_devices(self, original: Any, context: Any, device_type: str | None = None) -> Any:
+        devices = original(context, device_type)
+        if self._is_starting or not is_in_use(self.session):
+            return devices
+        others = [each for each in devices if each.device_type != _GPU]
+        ours = tf_private.logical_device("/device:GPU:0", _GPU)
+        return [*others, ours] if device_type in (None, _GPU) else others
+
+    def build_info(self, original: Any) -> Any:
+        """Keras asks this for the order in which cuDNN takes a recurrent layer's gates."""
+        if not is_in_use(self.session):
+            return original()
+        versions = {"cuda_version": torch.version.cuda, "cudnn_version": ""}
+        return {**versions, **original(), "is_cuda_build": True, "is_rocm_build": False}
+
     def visible_devices(self, original: Any, context: Any, device_type: str | None = None) -> Any:
         is_visible = self.session not in _declined
         return self._with_card(original(context, device_type), device_type, is_visible)
@@ -137,7 +162,15 @@ class _Card:
     def memory_info(self, original: Any, context: Any, name: str) -> Any:
         if not self.exists or _GPU not in name.upper():
             return original(context, name)
-        return {"current": torch.cuda.memory_allocated(), "peak": torch.cuda.max_memory_allocated()}
+        device = self.session.settings.device
+        current, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+        return {"current": current, "peak": peak}
+
+    def reset_memory_stats(self, original: Any, context: Any, name: str) -> None:
+        if not self.exists or _GPU not in name.upper():
+            return original(context, name)
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(self.session.settings.device)
 
     def local_devices(self, original: Any, session_config: Any = None) -> Any:
         if not self.exists:

@@ -13,7 +13,9 @@ import psutil
 from numpy.typing import NDArray
 
 from ...devices.cpu import ProcessProbe, before_trim
-from ...diagnostics.warn import WarnOnce
+from ...diagnostics.monitor import Monitor
+from ...diagnostics.source_location import locate_op
+from ...diagnostics.warn import Notice, WarnOnce
 from ...dispatch.dispatcher import Engine
 from ...dispatch.session import Session
 from ...sizes import MIB, format_size
@@ -21,9 +23,29 @@ from ..core import tf_private
 from ..core.tf_private import tf
 
 _PIECE = 4 * MIB
+_TYPICAL_PYTORCH = 400 * MIB
 _released: list[int] = []  # the sizes of the tensors that have ended since the last trim
+_libraries: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
 _traced: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
 _exempt: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
+
+
+def note_libraries(session: Session, nbytes: int) -> None:
+    _libraries[session] = nbytes
+
+
+def report_libraries(session: Session, engine: Engine) -> None:
+    """Say once in the report what PyTorch costs, which a TensorFlow program would not load."""
+    nbytes = _libraries.pop(session, None)
+    if nbytes is None or not engine.backend.is_host:
+        return
+    size = format_size(nbytes) if nbytes else "a few hundred MiB"
+    message = (
+        f"fullres has loaded PyTorch beside TensorFlow, which takes {size} of RAM on top of the "
+        "budget. A program that needs little more than that is better run without fullres."
+    )
+    if (nbytes or _TYPICAL_PYTORCH) > engine.pool.limit // 8:
+        Monitor.of(engine).notices.append(Notice("libraries", locate_op(""), message))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ...dispatch.op_info import OpCall
 from ...dispatch.session import Session
 from ...tensorflow.core.kernel import Kernel
 from ...tensorflow.core.tf_private import tf
+from ...tensorflow.interpreter import placement
 from ...tensorflow.interpreter.placement import Placement
 from ..dry_run.tensorflow_step import TensorFlowStep
 from .memory_trace import Kind, Lifetime, MemoryTrace
@@ -41,14 +42,15 @@ class TensorFlowTrace:
         self._counted, self._has_trained = 0, False
         self._step.install()
         wrap(tf.GradientTape, "__enter__", self._begin_tape)
+        wrap(placement, "is_gpu", lambda original, engine: False)  # It would keep the variables.
 
     def watch_shapes(
         self, has_dummies: Callable[[], bool], give_up: Callable[[SourceLocation], NoReturn]
     ) -> None:
         """Call `give_up` where dummy values could decide the shape of a result in TensorFlow."""
 
-        def checked(run: Any, placement: Placement, kernel: Kernel, inputs: Any) -> Any:
-            results = run(placement, kernel, inputs)  # This is what reads the values.
+        def checked(run: Any, owner: Placement, kernel: Kernel, inputs: Any) -> Any:
+            results = run(owner, kernel, inputs)  # This is what reads the values.
             if _SIZED_BY_DATA.search(kernel.type) and has_dummies():
                 give_up(kernel.location)
             return results
