@@ -16,6 +16,7 @@ import torch
 from harness import engine
 from tensorflow_harness import SHAPE, TILE, Network, as_on_a_gpu, assert_same, flat, random, v1
 
+import fullres
 from fullres.compat.patch import wrapped
 from fullres.diagnostics.report.collect import gather
 from fullres.dispatch.session import Session
@@ -320,6 +321,11 @@ DRAWS = {
 }
 
 
+def skip_what_xla_lacks(dtype, compiles):
+    if compiles and dtype == "float16" and tf.__version__.startswith("2.10"):
+        pytest.skip("this release cannot compile such a draw")
+
+
 @pytest.mark.parametrize("counter", [0, 2**32 - 5, 2**64 - 7, 2**128 - 3, 0xC0FFEE << 104])
 def test_philox_gives_the_words_of_tensorflow(counter, device):
     key, halves = 0xFEDCBA9876543210, np.uint64(divmod(counter, 2**64)[::-1])
@@ -333,6 +339,8 @@ def test_philox_gives_the_words_of_tensorflow(counter, device):
 @pytest.mark.parametrize("kind", DRAWS)
 @pytest.mark.parametrize("compiles", [False, True], ids=["plain", "jit"])
 def test_a_large_draw_has_the_values_of_tensorflow(kind, dtype, compiles, device):
+    skip_what_xla_lacks(dtype, compiles)
+
     @tf.function(jit_compile=compiles)
     def draw(key, counter, x):
         return DRAWS[kind](shape=[3, 41, 101], key=key, counter=counter, alg=3, dtype=dtype), x @ x
@@ -401,6 +409,8 @@ def test_the_summary_names_an_op_that_held_the_gpu_up(device, monkeypatch):
 @pytest.mark.parametrize("dtype", [*HALVES, "float32"])
 @pytest.mark.parametrize("compiles", [False, True], ids=["plain", "jit"])
 def test_a_dropout_mask_is_that_of_tensorflow(dtype, compiles, device):
+    skip_what_xla_lacks(dtype, compiles)
+
     def draw(seed):
         return tf.random.stateless_uniform([3, 41, 101], seed, dtype=dtype)
 
@@ -418,3 +428,39 @@ def test_a_dropout_mask_is_that_of_tensorflow(dtype, compiles, device):
     with as_on_a_gpu(device, tile=TILE), wrapped(philox, "at_least", counted):
         assert_same(flat(compiled(masks)(seed, tf.eye(2))), want, 0)
     assert seen or (compiles and tf.__version__.startswith("2.10"))
+
+
+@pytest.mark.gpu
+def test_steps_that_outgrow_the_gpu_after_ones_that_fitted():
+    def deep(net, x):
+        for _ in range(6):
+            x = net.second(tf.nn.experimental.stateless_dropout(x, 0.1, [1, 2]))
+        return x
+
+    def program():
+        net = Network()
+        step = stepper(net, lambda x: net.loss(x, lambda y: deep(net, y)))
+        sides = [60, 60, 60, 330, 330, 330, 330, 330, 60, 330]
+        return flat(([step(random(1, side, side, 3)) for side in sides], net.weights))
+
+    want = program()
+    with fullres.budget("96MiB", device="cuda") as run:
+        assert_same(program(), want)
+    report = run.report()
+    assert report.spilled_bytes + report.recomputed_bytes > 0
+    assert report.backward_passes == 10
+
+
+@pytest.mark.gpu
+def test_a_replay_survives_less_room_than_its_recording_had():
+    def program(crowd):
+        step, x = stepper(net := Network()), random(1, 400, 400, 3)
+        losses = [step(x), step(x)]
+        with crowd() as _held:
+            return flat((losses, [step(x) for _ in range(3)], net.weights))
+
+    want = program(nullcontext)
+    with fullres.budget("160MiB", device="cuda") as run:
+        got = program(lambda: nullcontext(torch.ones(30 << 20, device="cuda")))
+    assert_same(got, want)
+    assert run.report().spilled_bytes
