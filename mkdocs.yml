@@ -11,6 +11,7 @@ nav:
   - Your tool:
       - Lightning, MONAI and other trainers: trainers.md
       - Cellpose: cellpose.md
+      - StarDist and CARE: stardist.md
       - DeepLabCut: deeplabcut.md
       - DANNCE: dannce.md
       - nnU-Net: nnunet.md

@@ -94,6 +94,11 @@ EXAMPLES = {
         alone=("tf-models-official==2.10.*",),
     ),
     "pspnet-tf": with_old_tensorflow("train_pspnet_tf.py", "scipy"),
+    "stardist": Example(
+        "train_stardist_tf.py",
+        "1GiB",
+        ("stardist", "tensorflow" if sys.platform == "darwin" else "tensorflow-cpu"),
+    ),
     "deeplabcut": Example("train_deeplabcut.py", "1GiB", ("deeplabcut>=3.0,<4",)),
     "dannce": Example("train_dannce.py", "2GiB", ("keras>=3",)),
     "faster-rcnn": Example("train_faster_rcnn.py", "2GiB", ("timm", "torchvision")),
