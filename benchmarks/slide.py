@@ -234,10 +234,23 @@ def _train(argv, args, folder):
         print(markdown.row(f"{size}×{size}", f"{result['cpu']:.0f}", *cells), flush=True)
 
 
+def _planes(folder):
+    """Writes stacks of small planes, beside tifffile with the same kind of compression."""
+    print(markdown.header("shape", "CPU time over tifffile's"))
+    fullres.imwrite(folder / "first.tif", torch.ones(9, 9))
+    for shape in (5000, 16, 16), (2000, 64, 64), (300, 256, 256):
+        values = np.random.default_rng(0).integers(0, 4096, shape, dtype="u2")
+        clocks = _clocks()
+        fullres.imwrite(folder / f"{shape[0]}.ome.tif", values, axes="ZYX")
+        ours, clocks = _since(clocks)["cpu"], _clocks()
+        tifffile.imwrite(folder / "b.ome.tif", values, compression="zlib", metadata={"axes": "ZYX"})
+        print(markdown.row("×".join(map(str, shape)), f"{ours / _since(clocks)['cpu']:.2f}"))
+
+
 def main(argv=None):
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["predict", "train", "seams"])
+    parser.add_argument("task", choices=["predict", "train", "seams", "planes"])
     parser.add_argument(
         "--sizes", type=int, nargs="+", default=[3200, 8192], help="even, in pixels"
     )
@@ -266,6 +279,8 @@ def main(argv=None):
                 args.slide or Path(name, "slide.tif"), args.picture, args
             ).items():
                 print(f"{side}: the largest error is {error:.1e} of the result's range")
+        elif args.task == "planes":
+            _planes(Path(name))
         else:
             (_compare if args.task == "predict" else _train)(argv, args, Path(name))
 
