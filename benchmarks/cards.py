@@ -39,7 +39,7 @@ def main(argv=None):
     if args.quick or args.device == "cpu":
         print("This is a test of the benchmark. Its figures say nothing about a card.")
     peak = "peak resident" if args.device == "cpu" else "peak reserved"
-    titles = "side", "limit", peak, "step", "over plain", "first step", "new size"
+    titles = "side", "limit", peak, "RAM", "step", "over plain", "first step", "new size"
     titles += "moved per step", "verdict"
     sides = [("plain", None), *[("plain", card) for card in args.cards]]
     sides += [(peer, None) for peer in args.peers]
@@ -116,9 +116,10 @@ def _faults(result, plain, limit):
 def _cells(limit, result, plain):
     allowed = format_size(limit) if limit else ""
     if "failure" in result:
-        return [allowed, *[""] * 6, result["failure"]]
+        return [allowed, *[""] * 7, result["failure"]]
     seconds, comparable = result["seconds"], "failure" not in plain
-    figures = [allowed, format_size(result["peak_bytes"]), f"{seconds:.3f} s"]
+    figures = [allowed, *[format_size(result[key]) for key in ("peak_bytes", "host_bytes")]]
+    figures.append(f"{seconds:.3f} s")
     figures.append(f"{seconds / plain['seconds']:.2f}" if comparable else "")
     if limit is None:
         return [*figures, *[""] * 4]

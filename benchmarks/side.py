@@ -84,6 +84,7 @@ def _train(trial, device):
             batch += _batch(workload, shape, device)
             result["new_size_seconds"] = step() * trial.shape[2] / shape[2]
         result["peak_bytes"] = peak.read() + uncounted
+        result["host_bytes"] = _host_bytes(run, device)
     return result
 
 
@@ -109,3 +110,10 @@ def _moved(run):
         return 0
     report = run.report()
     return report.spilled_bytes + report.fetched_bytes
+
+
+def _host_bytes(run, device):
+    """The most RAM that held tensors for the device. The peers take theirs pinned."""
+    if run is not None:
+        return run.report().peak_host_bytes or 0
+    return torch.cuda.host_memory_stats()["allocated_bytes.peak"] if device.type == "cuda" else 0

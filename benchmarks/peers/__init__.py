@@ -1,6 +1,7 @@
 """The ways to run a step. fullres runs the plain one, unedited."""
 
 from .offload import Offloaded
+from .planners import Rockmate, Torchtune
 from .pytorch import ChannelsLast, Checkpointed, Compiled, KeptPages, Plain, SavedOnCpu, Unsuitable
 from .streaming import Streamed
 
@@ -15,4 +16,9 @@ PEERS = {
     "lightstream": Streamed,
     "compile": Compiled,
 }
-CARD_PEERS = {"checkpoints": Checkpointed, "save_on_cpu": SavedOnCpu}
+CARD_PEERS = {
+    "checkpoints": Checkpointed,
+    "save_on_cpu": SavedOnCpu,
+    "torchtune": Torchtune,
+    "rockmate": Rockmate,
+}

@@ -71,7 +71,7 @@ def test_a_large_result_of_small_operands_stays_inside_the_budget():
 
 
 def test_what_was_made_meanwhile_can_spill():
-    trainer, x = Trainer(), randn(1, 3, 100, 100)
+    trainer, x, seen = Trainer(), randn(1, 3, 100, 100), []
     with fullres.budget("256MiB", device="cpu"):
         trainer.warm_up(100)
         loss = trainer.forward(x).mean()
@@ -79,8 +79,9 @@ def test_what_was_made_meanwhile_can_spill():
         with Session.current.working("a test") as ours:
             ours.router.enter_pressure()
         assert len(engine().storages.activations) >= 4
+        loss.register_hook(lambda _: seen.append(is_aside()))
         loss.backward()
-        assert not is_aside()
+        assert seen == [False]
 
 
 def test_compiled_code_runs_once_its_inputs_have_fitted():

@@ -112,7 +112,7 @@ def test_no_timestamp_is_left_for_the_garbage_collector_of_a_forked_child(offloa
     with offloading("both", 1600 * KIB):
         router = engine().router
         router.autotuner._timestamp = timestamp
-        train(network(), [randn(*SHAPE)] * 2)
+        train(network_with_a_large_middle(), [randn(*SHAPE)] * 2)
         assert stamps
     assert not stamps
 
@@ -127,9 +127,9 @@ def test_a_step_pays_for_the_missing_bytes_only(offloading):
     def moved(room):
         with offloading("swap", room) as offloader:
             train(model, [x])
-            before = offloader.pool.spilled
+            before, peak = offloader.pool.spilled, engine().observer.plain_peak
             train(model, [x])
-            return offloader.pool.spilled - before, engine().router.history.peak
+            return offloader.pool.spilled - before, peak
 
     model, x = network(8), randn(*SHAPE)
     _, peak = moved(20 * MIB)

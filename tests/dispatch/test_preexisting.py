@@ -125,11 +125,12 @@ def test_an_input_beyond_half_of_the_budget_still_spills():
 
 @pytest.mark.parametrize("shape", [(60, 60), (5,)], ids=["large", "small"])
 def test_the_address_of_a_storage_stays_true(shape):
+    count = 900 if len(shape) == 1 else 6
     with tiled(room=0):
         frame = randn(*shape) + 1
         before, view = frame.clone(), at_address(frame.untyped_storage().data_ptr(), frame.numel())
-        y = (frame + torch.zeros(900, *shape, dtype=frame.dtype)).amax(0)
-        z = frame.expand(900, *shape) * 2
+        y = (frame + torch.zeros(count, *shape, dtype=frame.dtype)).amax(0)
+        z = frame.expand(count, *shape) * 2
         finish_spilling()
         view.fill(7)
         torch.testing.assert_close([y, z[5], frame * 0 + 7], [before, 2 * before, frame], **CLOSE)

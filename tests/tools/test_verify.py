@@ -13,7 +13,7 @@ from fullres.cli import main
 from fullres.devices.cpu import CpuBackend
 from fullres.dispatch import whole_first
 from fullres.dispatch.fallback import run_eagerly
-from fullres.dispatch.op_info import info_of
+from fullres.dispatch.op_info import INFOS
 from fullres.dispatch.storage_record import State
 from fullres.dispatch.storage_table import StorageTable
 from fullres.ops.primitives.map import elementwise
@@ -46,11 +46,11 @@ def plant(monkeypatch):
             return (first, *rest) if rest else first
 
         monkeypatch.setitem(RULES, op, wrong)
-        info_of.cache_clear()
+        INFOS.clear()
 
     yield planted
     monkeypatch.undo()
-    info_of.cache_clear()
+    INFOS.clear()
 
 
 def test_a_float32_model_agrees_in_float64(model, step):

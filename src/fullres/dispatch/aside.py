@@ -43,7 +43,7 @@ class StandAside(TorchFunctionMode):
         self._inert: set[Any] = set()  # functions that return no tensor
         self._made = self._most_made = self._largest_made = 0  # bytes of results, in one step
         self._ops_seen = self._at_rest = self._leeway = self._wait = self._failures = 0
-        self._next_reading = 0.0
+        self._next_reading, self._survivors = 0.0, 0
         torch_private.hide_from_compiler(StandAside._watch)
         self.serve(engine)
 
@@ -175,12 +175,13 @@ class StandAside(TorchFunctionMode):
             self._failures += 1
             self._wait = 1 << min(self._failures + 1, 12)
         self._has_missed, self._wait = False, max(0, self._wait - 1)
+        survivors, self._survivors = self._survivors, len(engine.storages.activations)
         if not fits or self._wait or standby.engines or not self._is_alone():
             self._stop_listening()
         elif not self._is_listening:
             self._is_listening, self._ops_seen = True, self._ops()
             torch_private.push_function_mode(self)
-        else:
+        elif self._survivors <= survivors:  # More may be a leak, which the diagnostics should see.
             self._largest_made = max(self._largest_made, made)
             growth = min(_MOST_GROWTH, (1 + capacity / max(peak, 1)) / 2)
             self._most_made = int(growth * self._largest_made)

@@ -25,7 +25,7 @@ from .footprint import footprint
 from .op_info import CONSTANTS, OpCall, OpInfo
 from .pace import PaceMeter
 from .routing import NOT_RUN
-from .step_cache import Entry, KnownStep, Program, StepCache
+from .step_cache import KnownStep, PlanEntry, PlanTable, StepCache
 from .storage_record import State, StorageRecord
 from .storage_table import TRACKED
 from .tracing import TracedStep, Tracer
@@ -34,7 +34,7 @@ from .whole_first import WholeFirst
 Slowly = Callable[[OpCall], Any]  # runs a call the general way
 _LOG = logging.getLogger("fullres")
 _LONGEST_STEP = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
-_WATCHED = Entry([], [], False, True)
+_WATCHED = PlanEntry([], [], False, True)
 _STRIDED = torch.strided
 _key_of, _backward_pass = torch_private.strided_storage_key, torch_private.backward_pass
 
@@ -54,11 +54,11 @@ class StepRunner:
         self._known: KnownStep | None = None  # what this step is taken for
         self._step: TracedStep | None = None  # its trace, while a plan is followed
         self._infos: list[OpInfo] = []
-        self._entries: list[Entry | None] = []
+        self._entries: list[PlanEntry | None] = []
         self._records: dict[TracedStorage, StorageRecord] = {}
         self._position = self._clocked = self._credit = 0
         self._scale = 1.0
-        self._last_program: Program | None = None
+        self._last_program: PlanTable | None = None
 
     def run(self, info: OpInfo, args: Any, kwargs: Any, slowly: Slowly, is_ours: bool) -> Any:
         """Run one op. The device waits if this takes long, so most ops leave within a few lines.
@@ -72,6 +72,7 @@ class StepRunner:
         if not (self._in_step or (info.is_layer and self._begin(info, args))):
             self._idle_ops += 1
             is_routine = is_routine and not info.is_layer and not self.router.is_tiling
+            is_routine = is_routine and not self._reads_activation(args)  # as no optimiser does
             returned = self._call(info, args, kwargs) if is_routine else NOT_RUN
             return slowly(OpCall(info, args, kwargs)) if returned is NOT_RUN else returned
         if self._step is not None:
@@ -143,6 +144,11 @@ class StepRunner:
                     self._register(tensor, nbytes, info)
         return returned
 
+    def _reads_activation(self, args: Any) -> bool:
+        activations = self.storages.activations
+        strided = [a for a in args if isinstance(a, Tensor) and a.layout is _STRIDED]
+        return any(_key_of(tensor) in activations for tensor in strided)
+
     def _are_resident(self, args: Any) -> bool:
         records = self.storages.records
         for argument in args:
@@ -213,7 +219,13 @@ class StepRunner:
         self._tracer = self.offloader.on_death = None
 
     def _follow(
-        self, entry: Entry, info: OpInfo, args: Any, kwargs: Any, is_routine: bool, slowly: Slowly
+        self,
+        entry: PlanEntry,
+        info: OpInfo,
+        args: Any,
+        kwargs: Any,
+        is_routine: bool,
+        slowly: Slowly,
     ) -> Any:
         step, position, log = self._step, self._position - 1, self.offloader.log
         assert step is not None
@@ -247,7 +259,7 @@ class StepRunner:
                 self._records[storage] = record
         return returned
 
-    def _has_workspace(self, entry: Entry, position: int) -> bool:
+    def _has_workspace(self, entry: PlanEntry, position: int) -> bool:
         if self._step is not None and entry.workspace:
             sizes = self._step.trace.ops[position].made, entry.workspace
             try:

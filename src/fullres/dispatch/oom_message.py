@@ -105,9 +105,11 @@ def _unspillable(storages: StorageTable, own: set[StorageRecord]) -> dict[str, i
         for record in list(storages.records.values())
         if record.counted and record not in own and not storages.can_move(record)
     ]
-    escaped = sum(record.nbytes for record in fixed if storages.has_escaped(record))
-    in_use = sum(record.nbytes for record in fixed) - escaped
+    older = sum(record.nbytes for record in fixed if record.stays)
+    escaped = sum(record.nbytes for record in fixed if storages.has_escaped(record)) - older
+    in_use = sum(record.nbytes for record in fixed) - escaped - older
     return {
+        "is in tensors from before the budget, which could spill if they were made in it": older,
         "is in tensors whose address NumPy, DDP or other code outside PyTorch's ops holds": escaped,
         "is in tensors that are in use, or whose storage the program holds": in_use,
         "is not in large dense tensors, but in the program's own arrays, in small, sparse or "

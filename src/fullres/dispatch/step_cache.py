@@ -23,7 +23,7 @@ _MARGINS = (0.2, 2.0), (0.1, 2.0), (0.1, 1.0), (0.05, 1.0), (0.0, 1.0), (0.05, 0
 _FIRST_MARGIN, _FIRST_PRICE, _MORE_PRICE, _MOST_REFUSING = 2, 0.03, 0.04, 3
 
 
-class Entry(NamedTuple):
+class PlanEntry(NamedTuple):
     """What a plan does at one position, beyond calling the kernel."""
 
     actions: list[Action]
@@ -33,9 +33,9 @@ class Entry(NamedTuple):
     workspace: int = 0
 
 
-class Program(NamedTuple):
+class PlanTable(NamedTuple):
     plan: StepPlan
-    entries: list[Entry | None]
+    entries: list[PlanEntry | None]
 
 
 @dataclass(eq=False)
@@ -44,12 +44,12 @@ class KnownStep:
 
     traced: TracedStep
     refusing_steps: int = 0
-    _programs: dict[tuple[int, float], Program | None] = field(default_factory=dict)
+    _programs: dict[tuple[int, float], PlanTable | None] = field(default_factory=dict)
 
     def retrace(self, traced: TracedStep) -> None:
         self.traced, self._programs = traced, {}
 
-    def program(self, room: float, limit: float, costs: CostModel) -> Program | None:
+    def program(self, room: float, limit: float, costs: CostModel) -> PlanTable | None:
         """Return the plan for that room in such a budget, both in the sizes of the trace."""
         tight, refusing = self._planned(room, 0, costs), min(self.refusing_steps, _MOST_REFUSING)
         if tight is None or not (tight.plan.actions or refusing):
@@ -61,7 +61,7 @@ class KnownStep:
                 return roomy
         return tight
 
-    def _planned(self, room: float, spacing: float, costs: CostModel) -> Program | None:
+    def _planned(self, room: float, spacing: float, costs: CostModel) -> PlanTable | None:
         if room < 1:
             return None
         traced, programs = self.traced, self._programs
@@ -74,7 +74,7 @@ class KnownStep:
                 del programs[next(iter(programs))]
             room, host_room = int(_CLASS_OF_ROOM**size), costs.pool.below.capacity
             plan = plan_step(traced.trace, room, costs.rates(), host_room, traced.gauge, spacing)
-            programs[key] = Program(plan, _entries_of(traced, plan)) if plan else None
+            programs[key] = PlanTable(plan, _entries_of(traced, plan)) if plan else None
             outcome = "whole tensors do not fit"
             if plan is not None:
                 sizes = map(format_size, (plan.host_bytes, plan.recomputed_bytes))
@@ -131,7 +131,7 @@ class StepCache:
         return known
 
 
-def _entries_of(traced: TracedStep, plan: StepPlan) -> list[Entry | None]:
+def _entries_of(traced: TracedStep, plan: StepPlan) -> list[PlanEntry | None]:
     ops = traced.trace.ops
     actions = [action for listed in plan.actions.values() for action in listed]
     replayed = frozenset[int]().union(*[action.replays for action in actions])
@@ -142,8 +142,8 @@ def _entries_of(traced: TracedStep, plan: StepPlan) -> list[Entry | None]:
     watched = {*range(traced.gauge + _WATCHED), peak, *traced.watched}
     workspaces = traced.workspaces if plan.actions else {}
     special = {*plan.actions, *replayed, *results, *watched, *workspaces}
-    entries: list[Entry | None] = [None] * len(ops)
+    entries: list[PlanEntry | None] = [None] * len(ops)
     for p in special & set(range(len(ops))):
         doing, making = plan.actions.get(p, []), results.get(p, [])
-        entries[p] = Entry(doing, making, p in replayed, p in watched, workspaces.get(p, 0))
+        entries[p] = PlanEntry(doing, making, p in replayed, p in watched, workspaces.get(p, 0))
     return entries

@@ -59,7 +59,7 @@ class StepPlan:
     seconds: float = 0.0  # of the kernels and their waits, or of the host if that is slower
 
 
-class _Recipe(NamedTuple):
+class _Recomputation(NamedTuple):
     replays: frozenset[int]
     sources: list[TracedStorage]
     seconds: float
@@ -73,7 +73,7 @@ class _Gap:
     last: int
     next: int
     ready: int  # from here on it has its values
-    recipe: _Recipe | None = None
+    recipe: _Recomputation | None = None
     price: float = inf  # of dropping it, in seconds per byte gained
     downloaded: float | None = None  # the time at which its copy ends
     leaves: int | None = None  # it is out of memory from this position to the one before `returns`
@@ -154,7 +154,7 @@ class _StepPlanner:
                 gap.price = (gap.recipe.seconds + queueing) / gain
         return sorted(found, key=lambda gap: gap.last)
 
-    def _recipe(self, gap: _Gap) -> _Recipe | None:
+    def _recipe(self, gap: _Gap) -> _Recomputation | None:
         """Return the ops that compute the storage again, from what exists at its next use."""
         ops, replays, sources = self.trace.ops, [gap.ready - 1], dict[TracedStorage, None]()
         for position in replays:
@@ -176,7 +176,9 @@ class _StepPlanner:
                     replays += [maker] * (maker not in replays)
                 else:
                     return None
-        return _Recipe(frozenset(replays), [*sources], sum([ops[p].seconds for p in replays]))
+        return _Recomputation(
+            frozenset(replays), [*sources], sum([ops[p].seconds for p in replays])
+        )
 
     def _fill_the_bus(self, gaps: list[_Gap], peak: int) -> list[_Gap]:
         """Choose the copies that end before the peak, and return them in their order."""
