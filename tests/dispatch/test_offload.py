@@ -14,7 +14,7 @@ from harness import CLOSE, engine, randn
 from torch import nn
 
 from fullres.devices.base import HostTimestamp
-from fullres.dispatch import torch_private, whole_first
+from fullres.dispatch import step_cache, torch_private, whole_first
 from fullres.dispatch.flags import current_flags
 from fullres.dispatch.storage_record import State
 from fullres.planner.clock import Lap
@@ -123,7 +123,9 @@ def test_a_step_that_fits_moves_nothing(offloading):
     assert offloader.pool.spilled == offloader.remat.recomputed_bytes == 0
 
 
-def test_a_step_pays_for_the_missing_bytes_only(offloading):
+def test_a_step_pays_for_the_missing_bytes_only(offloading, monkeypatch):
+    monkeypatch.setattr(step_cache, "_MARGINS", ())  # which are for a real allocator
+
     def moved(room):
         with offloading("swap", room) as offloader:
             train(model, [x])
