@@ -51,7 +51,7 @@ def plain_peak(
     return _peak(copy.entries, kept, shapes, sizes, copy.variable_bytes())
 
 
-class _Entry(NamedTuple):
+class _CopiedOp(NamedTuple):
     """An op of the copy, with the names of its tensors there."""
 
     instruction: Instruction
@@ -64,7 +64,7 @@ class _Copy:
     def __init__(self, given: Mapping[Instruction, list[Value]]) -> None:
         self.given, self.graph_def = given, tf.compat.v1.GraphDef()
         self.graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
-        self.entries: list[_Entry] = []
+        self.entries: list[_CopiedOp] = []
         self.is_blind = False  # whether a batch has an unknown number of axes
         self._fetched: set[str] = set()  # the optionals that hold a batch
 
@@ -130,7 +130,7 @@ class _Copy:
             outputs = [f"{node.name}:{i}" for i in range(len(op.types))]
         if op.type == "IteratorGetNextAsOptional":
             self._fetched.update(outputs)
-        self.entries.append(_Entry(instruction, inputs, outputs, in_loop))
+        self.entries.append(_CopiedOp(instruction, inputs, outputs, in_loop))
         return outputs
 
     def _dataset_loop(self, instruction: Instruction, inputs: list[str]) -> list[str]:
@@ -163,7 +163,7 @@ class _Copy:
 
 
 def _peak(
-    entries: list[_Entry],
+    entries: list[_CopiedOp],
     kept: list[str],
     shapes: dict[str, Any],
     item_sizes: dict[str, int],
