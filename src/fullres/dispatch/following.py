@@ -33,7 +33,6 @@ from .whole_first import WholeFirst
 
 Slowly = Callable[[OpCall], Any]  # runs a call the general way
 _LOG = logging.getLogger("fullres")
-_LONGEST_STEP = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
 _WATCHED = PlanEntry([], [], False, True)
 _STRIDED = torch.strided
 _key_of, _backward_pass = torch_private.strided_storage_key, torch_private.backward_pass
@@ -87,8 +86,7 @@ class StepRunner:
         returned = slowly(call := OpCall(info, args, kwargs))
         if self._tracer is not None:
             self._tracer.add(call, returned)
-            if len(self._tracer.step.infos) >= _LONGEST_STEP:
-                self._in_step = False
+            if self._tracer.is_endless():
                 self._stop_tracing()
         return returned
 

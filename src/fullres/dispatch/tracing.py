@@ -15,6 +15,8 @@ from .replay import ReplayLog, compares_bits
 from .storage_record import StorageRecord
 from .storage_table import StorageTable
 
+_OPS_PER_REVIEW, _LONGEST_PASS = 1 << 10, 1 << 16
+
 
 @dataclass(eq=False)
 class TracedStep:
@@ -78,6 +80,14 @@ class Tracer:
         step.untracked = max(step.untracked, storages.pool.other - self._other)
         step.trace.ops.append(op)
         step.infos.append(info)
+
+    def is_endless(self) -> bool:
+        """Return whether no backward pass is likely, as nothing is kept for one, or too much."""
+        length = len(self.step.infos)
+        if length % _OPS_PER_REVIEW or torch_private.backward_pass() >= 0:
+            return False
+        is_kept = any(0 <= s.born < length * 7 // 8 for s in self._traced.values())
+        return length >= _LONGEST_PASS or (bool(self.step.trace.storages) and not is_kept)
 
     def forget(self, record: StorageRecord) -> None:
         if (storage := self._traced.pop(record, None)) is not None:
