@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import fullres
-from fullres.dispatch import meta
+from fullres.dispatch.calls import meta
 from fullres.sizes import MIB
 
 from . import machine, markdown

@@ -10,9 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fullres
-from fullres.dispatch import torch_private
-from fullres.dispatch.meta import predict
-from fullres.dispatch.op_info import OpCall, OpInfo
+from fullres.dispatch.calls.meta import predict
+from fullres.dispatch.calls.op_info import OpCall, OpInfo
+from fullres.dispatch.pytorch import torch_private
 from fullres.dispatch.session import Session
 
 CLOSE = {"rtol": 1e-9, "atol": 1e-10, "equal_nan": True}

@@ -80,6 +80,17 @@ def test_imports_point_down():
     assert not upward, "\n".join(sorted(upward))
 
 
+def test_the_folders_of_dispatch_import_downwards():
+    order = ["files", "engine", "policy", "offload", "execute", "calls", "storage", "pytorch"]
+
+    def depth(name):
+        _, *folders, _ = name.split(".")
+        return order.index(folders[1]) if folders[1:] else -1
+
+    inside = {name for name in modules() if folder_of(name) == "dispatch"}
+    assert not [(a, b) for a in inside for b in imports_of(a) & inside if depth(b) < depth(a)]
+
+
 def test_no_imports_form_a_circle():
     try:
         TopologicalSorter({name: imports_of(name) for name in modules()}).prepare()
@@ -104,4 +115,4 @@ def test_private_pytorch_stays_in_one_module():
         if (isinstance(node, ast.Attribute) and ast.unparse(node).startswith("torch._"))
         and not node.attr.startswith("__")
     }
-    assert users == {"fullres.dispatch.torch_private"}
+    assert users == {"fullres.dispatch.pytorch.torch_private"}

@@ -45,9 +45,9 @@ from .diagnostics.monitor import Monitor
 from .diagnostics.overrun import OverrunWatch
 from .diagnostics.report import Report
 from .diagnostics.report.collect import gather
-from .dispatch import torch_private
-from .dispatch.dispatcher import Engine
-from .dispatch.observer import Unobserved
+from .dispatch.engine.engine import Engine
+from .dispatch.engine.observer import Unobserved
+from .dispatch.pytorch import torch_private
 from .dispatch.session import Progress, Session, Settings
 from .errors import UsageError
 from .memory.tiers.spill_dir import SpillDir

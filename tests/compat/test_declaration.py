@@ -10,7 +10,7 @@ from harness import assert_tiled, randn, tiled
 import fullres
 from fullres import api
 from fullres.compat import declaration, raw_access
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.tools.doctor import patches
 
 OPTIONAL = [patch for patch in api.PATCHES if patch.otherwise]

@@ -11,7 +11,7 @@ from harness import CLOSE, assert_tiled, engine, finish_spilling, is_virtual, ra
 from torch import nn
 
 import fullres
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 
 
 def in_a_thread(work):

@@ -12,7 +12,7 @@ from torch import nn
 
 import fullres
 from fullres.devices.cuda import CudaBackend
-from fullres.dispatch.swap import Swapper
+from fullres.dispatch.offload.swap import Swapper
 from fullres.sizes import MIB
 
 card = sys.modules.get("card_kernels")

@@ -14,9 +14,10 @@ from harness import CLOSE, engine, randn
 from torch import nn
 
 from fullres.devices.base import HostTimestamp
-from fullres.dispatch import step_cache, torch_private, whole_first
-from fullres.dispatch.flags import current_flags
-from fullres.dispatch.storage_record import State
+from fullres.dispatch.policy import gpu, step_cache
+from fullres.dispatch.pytorch import torch_private
+from fullres.dispatch.pytorch.backend_flags import current_flags
+from fullres.dispatch.storage.record import State
 from fullres.planner.clock import Lap
 from fullres.sizes import KIB, MIB
 
@@ -182,9 +183,9 @@ def test_a_random_op_that_is_refused_after_its_draw_does_not_draw_twice(offloadi
             raise torch.OutOfMemoryError("CUDA out of memory")
         return result
 
-    refusals, run_eagerly = [], whole_first.run_eagerly
+    refusals, run_eagerly = [], gpu.run_eagerly
     want = randn(*SHAPE)
-    monkeypatch.setattr(whole_first, "run_eagerly", refused_once)
+    monkeypatch.setattr(gpu, "run_eagerly", refused_once)
     torch.manual_seed(0)
     with offloading("swap"):
         assert torch.equal(randn(*SHAPE), want)

@@ -12,7 +12,7 @@ from harness import CLOSE, assert_tiled, check, in_layout, is_virtual, randn, ti
 from torch import nn
 
 import fullres
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.ops.aten import convolution
 from fullres.planner.cost_model import CostModel
 from fullres.runtime import pipeline

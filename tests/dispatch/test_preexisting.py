@@ -14,7 +14,7 @@ from harness import CLOSE, engine, finish_spilling, is_virtual, randn, tiled
 from torch import nn
 
 import fullres
-from fullres.dispatch.storage_record import State
+from fullres.dispatch.storage.record import State
 
 
 def at_address(address, count):

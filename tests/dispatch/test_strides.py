@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from harness import CheckedLayouts, assert_tiled, randn, tiled
 
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 
 PLACES = torch.tensor([0, 3])
 OPS = {

@@ -15,7 +15,7 @@ from images import Slides, augmented, pixels, save_tiff, with_sum
 from torch.utils.data import DataLoader
 
 import fullres
-from fullres.dispatch import standby
+from fullres.dispatch.files import standby
 
 METHODS = [
     pytest.param(name, marks=[pytest.mark.slow] * (name == "spawn"))

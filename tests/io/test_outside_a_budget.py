@@ -12,7 +12,7 @@ from images import assert_same, pixels, save_tiff
 from torch.nn import functional as F
 
 import fullres
-from fullres.dispatch import standby
+from fullres.dispatch.files import standby
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_noise_is_lazy_and_leaves_the_same_random_stream(slide, monkeypatch, dty
         x = image[1:, 1:].to(dtype).permute(order)
         return torch.randn_like(x), torch.rand_like(x), x.clone().normal_(2, 3), torch.randn(5)
 
-    monkeypatch.setattr("fullres.dispatch.noise._SHORTEST_RUN", 1 << 14)
+    monkeypatch.setattr("fullres.dispatch.files.noise._SHORTEST_RUN", 1 << 14)
     want, got = draws(torch.tensor(slide[1])), draws(fullres.imread(slide[0]))
     assert all(map(standby.record_of, got[:3]))
     assert [each.stride() for each in got] == [each.stride() for each in want]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fullres.cli import main
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.launch import nvidia_smi, torch_install
 from fullres.launch.nvidia_smi import NvidiaGpu
 

@@ -15,7 +15,7 @@ import weakref
 
 import torch
 
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.ir.tiles import storage_of
 
 POISON = 0xFF  # NaN in every floating type

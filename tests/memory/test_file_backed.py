@@ -9,7 +9,7 @@ from fresh_process import linux, measured
 from harness import CLOSE, assert_tiled, engine, randn
 
 import fullres
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.memory.file_backed import is_file_backed
 from fullres.sizes import MIB
 

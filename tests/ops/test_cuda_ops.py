@@ -15,9 +15,9 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fullres.dispatch.meta import predict
-from fullres.dispatch.op_info import OpCall, OpInfo, tensors_in
-from fullres.dispatch.random_ops import is_aligned, is_one_launch
+from fullres.dispatch.calls.meta import predict
+from fullres.dispatch.calls.op_info import OpCall, OpInfo, tensors_in
+from fullres.dispatch.execute.random_ops import is_aligned, is_one_launch
 from fullres.ops.registry import Layout
 
 needs_cuda_build = pytest.mark.skipif(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import check, in_layout, randn, tiled
 from torchvision.ops import roi_align
 
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.ops.aten import pooling, resample
 
 INDEXING = {

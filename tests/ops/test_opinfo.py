@@ -13,7 +13,7 @@ import torch
 from harness import tiled
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fullres.dispatch import lazy
+from fullres.dispatch.execute import lazy
 from fullres.ops.registry import Unsupported
 
 pytest.importorskip("expecttest")

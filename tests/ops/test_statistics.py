@@ -6,7 +6,7 @@ import pytest
 import torch
 from harness import check, is_virtual, randn, tiled
 
-from fullres.dispatch import quantile
+from fullres.dispatch.execute import quantile
 from fullres.ops.aten import histogram, order_statistics
 
 SHAPE = 3, 20, 31

@@ -4,7 +4,7 @@ import torch
 from harness import CLOSE, assert_tiled, engine, is_virtual, randn, tiled
 from torch import nn
 
-from fullres.dispatch import torch_private
+from fullres.dispatch.pytorch import torch_private
 from fullres.planner.planner import Planner
 
 

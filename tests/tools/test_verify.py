@@ -11,11 +11,11 @@ from torch import nn
 import fullres
 from fullres.cli import main
 from fullres.devices.cpu import CpuBackend
-from fullres.dispatch import whole_first
-from fullres.dispatch.fallback import run_eagerly
-from fullres.dispatch.op_info import INFOS
-from fullres.dispatch.storage_record import State
-from fullres.dispatch.storage_table import StorageTable
+from fullres.dispatch.calls.op_info import INFOS
+from fullres.dispatch.execute.eager import run_eagerly
+from fullres.dispatch.policy import gpu
+from fullres.dispatch.storage.record import State
+from fullres.dispatch.storage.table import StorageTable
 from fullres.ops.primitives.map import elementwise
 from fullres.ops.registry import RULES
 
@@ -107,7 +107,7 @@ def test_a_tensor_that_comes_back_wrong_is_caught(like_a_gpu, monkeypatch, state
 
     spoilt = []
     monkeypatch.setattr(StorageTable, "make_resident", wrong)
-    monkeypatch.setattr(whole_first, "run_eagerly", spoiling)
+    monkeypatch.setattr(gpu, "run_eagerly", spoiling)
     found = fullres.verify(*like_a_gpu, tile="128KiB")
     assert found.verdict == "different"
     assert "Only the run that swaps" in found.notes[0]

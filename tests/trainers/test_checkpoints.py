@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fullres
-from fullres.dispatch.storage_record import State
+from fullres.dispatch.storage.record import State
 
 pytestmark = pytest.mark.slow
 WIDTH, DEPTH = 512, 36  # Each layer has 1 MiB.

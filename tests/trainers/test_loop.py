@@ -14,8 +14,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 from trainers.comparing import pictures, python, same_under_a_budget, segmenter
 
-from fullres.dispatch import torch_private
-from fullres.dispatch.materialize import Materializer
+from fullres.dispatch.pytorch import torch_private
+from fullres.dispatch.storage.materialize import Materializer
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 maps = pytest.mark.skipif(not torch_private.CAN_SWAP, reason="older PyTorch cannot map a storage")

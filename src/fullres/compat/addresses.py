@@ -17,9 +17,10 @@ from weakref import WeakSet
 
 from torch import Tensor, UntypedStorage
 
-from ..dispatch import standby, torch_private
+from ..dispatch.files import standby
+from ..dispatch.offload.swap import bytes_in
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
-from ..dispatch.swap import bytes_in
 from ..ir.tiles import address_of, storage_of
 from .declaration import patch
 from .patch import wrapped

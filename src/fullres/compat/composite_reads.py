@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from ..dispatch import torch_private
-from ..dispatch.op_info import READ_BY_POINTER
+from ..dispatch.calls.op_info import READ_BY_POINTER
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from ..ops.registry import aten
 from .declaration import patch

@@ -13,8 +13,8 @@ from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from ..dispatch import torch_private
-from ..dispatch.op_info import tensors_in
+from ..dispatch.calls.op_info import tensors_in
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from .addresses import lend, lending
 from .declaration import patch

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from ..diagnostics.warn import WarnOnce
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Extension, Session
 from .import_hooks import when_imported
 

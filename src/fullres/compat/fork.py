@@ -15,12 +15,13 @@ from weakref import WeakKeyDictionary
 
 from torch import UntypedStorage
 
-from ..dispatch import standby, torch_private
-from ..dispatch.handover import Handover
-from ..dispatch.live_tensors import live_tensors
-from ..dispatch.materialize import Materializer
+from ..dispatch.engine.live_tensors import live_tensors
+from ..dispatch.files import standby
+from ..dispatch.files.handover import Handover
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
-from ..dispatch.storage_record import StorageRecord
+from ..dispatch.storage.materialize import Materializer
+from ..dispatch.storage.record import StorageRecord
 from ..ir.node import Node
 from .declaration import patch
 

@@ -23,9 +23,11 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
 from ..diagnostics.source_location import locate_op
-from ..dispatch import quantile, standby, torch_private
-from ..dispatch.file_tensor import FileTensor, as_file_tensor, as_plain, read_whole, with_type
-from ..dispatch.portable import is_intact, portable, reads_a_file, stored_inputs
+from ..dispatch.execute import quantile
+from ..dispatch.files import standby
+from ..dispatch.files.file_tensor import FileTensor, as_file_tensor, as_plain, read_whole, with_type
+from ..dispatch.files.graph_copy import is_intact, portable, reads_a_file, stored_inputs
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from ..ir.box import Shape
 from ..ir.node import Node, SourceLocation

@@ -2,7 +2,8 @@
 
 from contextlib import AbstractContextManager
 
-from ..dispatch import quantile, torch_private
+from ..dispatch.execute import quantile
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from .declaration import patch
 

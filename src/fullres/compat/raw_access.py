@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import standby, torch_private
-from ..dispatch.dispatcher import Engine
-from ..dispatch.file_tensor import read_only
+from ..dispatch.engine.engine import Engine
+from ..dispatch.files import standby
+from ..dispatch.files.file_tensor import read_only
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from .declaration import patch
 from .patch import wrapped, wrapped_at

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from ..ops.aten.workspace import RECURRENT_WORKSPACE
 from .declaration import patch

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from ..ir.tiles import storage_address, storage_of
 from .declaration import patch

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch import standby
+from ..dispatch.files import standby
 from ..dispatch.session import Session
 from .declaration import patch
 from .patch import wrapped

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
-from ..dispatch.storage_record import StorageRecord
+from ..dispatch.storage.record import StorageRecord
 from ..ir.tiles import storage_of
 from .declaration import patch
 from .patch import wrapped

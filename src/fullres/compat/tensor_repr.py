@@ -8,8 +8,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..dispatch import torch_private
-from ..dispatch.materialize import Materializer
+from ..dispatch.pytorch import torch_private
+from ..dispatch.storage.materialize import Materializer
 from ..ops.primitives.movement import narrow
 from ..ops.registry import Unsupported
 

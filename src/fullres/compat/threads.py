@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from ..devices.registry import is_host
-from ..dispatch import standby, torch_private
-from ..dispatch.op_info import OpCall, info_of
+from ..dispatch.calls.op_info import OpCall, info_of
+from ..dispatch.files import standby
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from ..memory.oom import is_pinning_refused
 from .declaration import patch

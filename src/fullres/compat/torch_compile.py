@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..diagnostics.warn import WarnOnce
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from .declaration import patch
 from .patch import wrapped_at

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..dispatch import torch_private
-from ..dispatch.op_info import map_tensors
+from ..dispatch.calls.op_info import map_tensors
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from .declaration import patch
 from .patch import wrapped

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from .declaration import patch
 from .patch import wrapped_at

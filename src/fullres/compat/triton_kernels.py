@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..dispatch.op_info import tensors_in
+from ..dispatch.calls.op_info import tensors_in
 from ..dispatch.session import Session
 from .addresses import lending
 from .declaration import patch

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ..dispatch import torch_private
+from ..dispatch.pytorch import torch_private
 from .source_location import SourceLocation, locate_layer
 
 _REMEMBERED = 1 << 14  # This many forward ops are more than a step defers.

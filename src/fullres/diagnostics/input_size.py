@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.op_info import OpCall
+from ..dispatch.calls.op_info import OpCall
 from .source_location import SourceLocation, caller_of, locate_op
 
 # This gives the place of the input among an op's arguments. The weight follows it.

@@ -15,10 +15,10 @@ from weakref import ref
 
 from torch import UntypedStorage
 
-from ..dispatch import torch_private
-from ..dispatch.live_tensors import live_tensors
-from ..dispatch.storage_record import StorageRecord
-from ..dispatch.storage_table import StorageTable
+from ..dispatch.engine.live_tensors import live_tensors
+from ..dispatch.pytorch import torch_private
+from ..dispatch.storage.record import StorageRecord
+from ..dispatch.storage.table import StorageTable
 from ..sizes import MIB, format_size
 from .source_location import SourceLocation, caller_of
 from .warn import Notice

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import torch
 
-from ..dispatch import torch_private
-from ..dispatch.dispatcher import Engine
-from ..dispatch.lazy import Built
-from ..dispatch.op_info import OpCall
+from ..dispatch.calls.op_info import OpCall
+from ..dispatch.engine.engine import Engine
+from ..dispatch.execute.lazy import Built
+from ..dispatch.pytorch import torch_private
 from ..ir.node import Node, next_serial
 from ..sizes import format_size
 from .backward_lines import BackwardLines

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..dispatch.lazy import Built
+from ..dispatch.execute.lazy import Built
 from .source_location import SourceLocation
 
 

@@ -13,7 +13,7 @@ from traceback import walk_stack
 from typing import NamedTuple
 
 from ..devices.cpu import ProcessProbe
-from ..dispatch.dispatcher import Engine
+from ..dispatch.engine.engine import Engine
 from ..dispatch.session import Session
 from ..sizes import format_size
 from .source_location import SourceLocation, library_call, locate_op, users_line

@@ -13,7 +13,7 @@ from weakref import ref
 
 from torch import Tensor
 
-from ..dispatch.op_info import OpCall
+from ..dispatch.calls.op_info import OpCall
 from ..sizes import MIB, format_size
 from .source_location import SourceLocation, caller_of, locate_op
 from .warn import Notice

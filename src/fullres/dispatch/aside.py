@@ -18,9 +18,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..memory.oom import is_refusal
-from . import standby, torch_private
-from .dispatcher import Engine
-from .live_tensors import live_storages, saved_by_autograd
+from .engine.engine import Engine
+from .engine.live_tensors import live_storages, saved_by_autograd
+from .files import standby
+from .pytorch import torch_private
 
 _LOG = logging.getLogger("fullres")
 _MOST_IN_USE = 0.7  # of the capacity, in a step that fits with room to spare

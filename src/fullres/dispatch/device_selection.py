@@ -8,7 +8,7 @@ import torch
 
 from ..devices.registry import HOST, backend_for, has_accelerator, is_host
 from ..sizes import MIB
-from .op_info import OpCall
+from .calls.op_info import OpCall
 
 _META = torch.device("meta")
 _NETWORK_OPS = {"convolution", "addmm", "mm", "bmm"}

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import torch_private
-from .dispatcher import Engine
+from .engine.engine import Engine
+from .pytorch import torch_private
 from .session import Session
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ from ..ir.traversal import pending
 from ..memory.block_array import BlockArray
 from ..memory.oom import InternalOOM
 from ..sizes import MIB
-from .dispatcher import Engine
-from .live_tensors import HeldBy, live_storages
-from .portable import stored_inputs
-from .storage_record import StorageRecord
+from .engine.engine import Engine
+from .engine.live_tensors import HeldBy, live_storages
+from .files.graph_copy import stored_inputs
+from .storage.record import StorageRecord
 
 _LITTLE = 256 * MIB  # So much is computed and copied in about a second.
 

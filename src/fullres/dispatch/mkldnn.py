@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..ops.registry import aten
-from . import torch_private
-from .op_info import info_of, map_tensors
-from .storage_table import TRACKED, StorageTable
+from .calls.op_info import info_of, map_tensors
+from .pytorch import torch_private
+from .storage.table import TRACKED, StorageTable
 
 TO_MKLDNN = aten.to_mkldnn.default
 

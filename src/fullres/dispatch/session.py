@@ -19,15 +19,18 @@ from ..memory.file_backed import is_file_backed
 from ..memory.oom import BudgetError, InternalOOM
 from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import MIB, Size, format_size
-from . import leftovers, mkldnn, quantile, standby, torch210_views, torch_private
+from . import leftovers, mkldnn
 from .aside import StandAside
+from .calls.op_info import INFOS, READ_BY_POINTER, OpCall, OpInfo, info_of
 from .device_selection import DeviceSelection
-from .dispatcher import SMALLEST_LIMIT, Engine
-from .handover import Handover
-from .live_tensors import LiveStorage, live_storages
-from .observer import Observer
-from .op_info import INFOS, READ_BY_POINTER, OpCall, OpInfo, info_of
-from .routing import NOT_RUN
+from .engine.engine import SMALLEST_LIMIT, Engine
+from .engine.live_tensors import LiveStorage, live_storages
+from .engine.observer import Observer
+from .execute import quantile, sizeless_views
+from .files import standby
+from .files.handover import Handover
+from .policy.base import NOT_RUN
+from .pytorch import torch_private
 
 _CONVOLUTION = torch.ops.aten.convolution.default
 
@@ -198,7 +201,7 @@ class Session:
         if engine is None:
             return call.run(call.args)
         if call.info.is_view:
-            view = torch210_views.view(engine.storages, call)
+            view = sizeless_views.view(engine.storages, call)
             if view is not NotImplemented:
                 return view
         return engine.run(call)

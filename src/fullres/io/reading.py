@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from ..compat import loaders
-from ..dispatch import standby
-from ..dispatch.file_tensor import FileTensor, read_whole
+from ..dispatch.files import standby
+from ..dispatch.files.file_tensor import FileTensor, read_whole
 from ..errors import UsageError
 from ..ir.box import dense_strides
 from ..ir.node import Node

@@ -56,7 +56,7 @@ def gpu_problem() -> str | None:
     """Says why PyTorch can use none of the NVIDIA GPUs, and what to do. It does not start CUDA."""
     import torch
 
-    from ..dispatch.torch_private import cuda_architectures
+    from ..dispatch.pytorch.torch_private import cuda_architectures
 
     if torch.version.hip or not (gpus := nvidia_gpus()):
         return None

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 
 import torch
 
-from ...dispatch.dispatcher import Engine
-from ...dispatch.pace import Pace
+from ...dispatch.engine.engine import Engine
+from ...dispatch.policy.pace import Pace
 from ...dispatch.session import Session
 from ...ir.box import ceil_div
 from ...sizes import MIB

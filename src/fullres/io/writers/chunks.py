@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...dispatch import standby
-from ...dispatch.dispatcher import Engine
+from ...dispatch.engine.engine import Engine
+from ...dispatch.files import standby
 from ...dispatch.session import Session
 from ...ir.box import Box, Shape, chunk_boxes, slices
 from ...ops.registry import Unsupported

@@ -15,7 +15,7 @@ from ..primitives.radix_select import has_keys, keys_of, selected, unflattened
 from ..registry import AfterReading, RuleContext, require, rule
 from .reduction import axes_of, collapsed, finish, summed
 
-# `quantile` is expanded above the mode, into a sort of everything. `dispatch/quantile.py` expands
+# `quantile` is expanded above the mode, into a sort of everything. `execute/quantile.py` expands
 # it into this op instead: `x.flatten(1).sort(1).values.gather(1, ranks)`.
 _LIBRARY = torch.library.Library("fullres", "DEF")
 _LIBRARY.define("order_statistics(Tensor x, Tensor ranks) -> Tensor")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...dispatch import torch_private
 from ...dispatch.front_end import as_backward_pass
+from ...dispatch.pytorch import torch_private
 from ...dispatch.session import Session
 from ..core import op_types, tf_private
 from ..core.attributes import with_defaults

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ...dispatch.dispatcher import Engine
+from ...dispatch.engine.engine import Engine
 from ...dispatch.session import Session
 from ...sizes import KIB, MIB
 from ..core import op_types

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ...dispatch import torch_private
 from ...dispatch.front_end import as_backward_pass, in_this_thread
+from ...dispatch.pytorch import torch_private
 from ..core import op_types
 from ..core.op_types import READ, Role
 from ..core.values import DEAD, Value

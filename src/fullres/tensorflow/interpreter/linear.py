@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ...dispatch import torch_private
 from ...dispatch.front_end import as_backward_pass, is_short
+from ...dispatch.pytorch import torch_private
 from ..core import op_types
 from ..core.attributes import TORCH_TYPES
 from ..core.kernel import Kernel

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...diagnostics.source_location import standing_at
-from ...dispatch.dispatcher import Engine
+from ...dispatch.engine.engine import Engine
 from ...dispatch.front_end import take_over
 from ...dispatch.session import Session
 from ...errors import FullresError

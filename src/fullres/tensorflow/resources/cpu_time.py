@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, ref
 from ...diagnostics.monitor import Monitor
 from ...diagnostics.source_location import SourceLocation
 from ...diagnostics.warn import Notice
-from ...dispatch.dispatcher import Engine
+from ...dispatch.engine.engine import Engine
 
 _SHARE = 0.1  # of the calls' time, from which an op sets the pace
 _KIND: Final = "on the CPU"

@@ -16,7 +16,7 @@ from ...devices.cpu import ProcessProbe, before_trim
 from ...diagnostics.monitor import Monitor
 from ...diagnostics.source_location import locate_op
 from ...diagnostics.warn import Notice, WarnOnce
-from ...dispatch.dispatcher import Engine
+from ...dispatch.engine.engine import Engine
 from ...dispatch.session import Session
 from ...sizes import MIB, format_size
 from ..core import tf_private

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...compat.patch import wrapped
-from ...dispatch.op_info import map_tensors
+from ...dispatch.calls.op_info import map_tensors
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _INSIDE = (_TORCH, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)

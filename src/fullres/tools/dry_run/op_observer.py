@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ...dispatch import torch_private
-from ...dispatch.op_info import OpCall, info_of
+from ...dispatch.calls.op_info import OpCall, info_of
+from ...dispatch.pytorch import torch_private
 
 
 def run(call: OpCall) -> Any:

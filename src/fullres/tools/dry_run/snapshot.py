@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...dispatch import torch_private
-from ...dispatch.live_tensors import live_tensors
-from ...dispatch.op_info import OpCall
+from ...dispatch.calls.op_info import OpCall
+from ...dispatch.engine.live_tensors import live_tensors
+from ...dispatch.pytorch import torch_private
 from .op_observer import observing, run
 from .step_hooks import instances
 

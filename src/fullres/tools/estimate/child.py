@@ -9,9 +9,9 @@ import torch
 
 from ...api import Run, budget
 from ...diagnostics.source_location import SourceLocation
-from ...dispatch import torch_private
-from ...dispatch.op_info import OpCall
-from ...dispatch.storage_table import TRACKED
+from ...dispatch.calls.op_info import OpCall
+from ...dispatch.pytorch import torch_private
+from ...dispatch.storage.table import TRACKED
 from ...memory.host_memory import host_memory
 from ...sizes import MIB
 from ..dry_run.child import Child

@@ -20,9 +20,9 @@ from ...compat import loaders
 from ...compat.patch import wrapped
 from ...compat.raw_access import guarding_prints, guarding_raw_access
 from ...diagnostics.source_location import SourceLocation, locate_op
-from ...dispatch import torch_private
-from ...dispatch.meta import predict
-from ...dispatch.op_info import OpCall, map_tensors, tensors_in
+from ...dispatch.calls.meta import predict
+from ...dispatch.calls.op_info import OpCall, map_tensors, tensors_in
+from ...dispatch.pytorch import torch_private
 from ...ir.box import Shape
 from ...ir.node import Node
 from ...ops.registry import Layout

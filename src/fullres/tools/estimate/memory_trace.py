@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 
 from ...compat.patch import wrapped
 from ...diagnostics.source_location import locate_op
-from ...dispatch import torch_private
-from ...dispatch.meta import predict
-from ...dispatch.op_info import OpCall, tensors_in
-from ...dispatch.replay import is_replayable
+from ...dispatch.calls.meta import predict
+from ...dispatch.calls.op_info import OpCall, tensors_in
+from ...dispatch.offload.op_log import is_replayable
+from ...dispatch.pytorch import torch_private
 from ...ir.tiles import storage_of
 from ..dry_run.op_observer import observing, run
 from ..dry_run.step_hooks import instances

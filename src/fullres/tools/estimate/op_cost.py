@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from ...dispatch.meta import Prediction
-from ...dispatch.op_info import OpCall, OpInfo, map_tensors
+from ...dispatch.calls.meta import Prediction
+from ...dispatch.calls.op_info import OpCall, OpInfo, map_tensors
 from ...ir.node import Node
 from ...ops.registry import RuleContext, Unsupported, empty_argument
 

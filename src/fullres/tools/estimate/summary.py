@@ -10,7 +10,7 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from ...dispatch.storage_table import TRACKED
+from ...dispatch.storage.table import TRACKED
 from .memory_trace import CodeLine, Kind, Lifetime, MemoryTrace, TracedOp
 from .profile import Line, Method, Profile, Split
 from .step import DryOp, DryStorage

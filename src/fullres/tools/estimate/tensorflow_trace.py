@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ...api import Run
 from ...compat.patch import wrap
 from ...diagnostics.source_location import SourceLocation
-from ...dispatch.op_info import OpCall
+from ...dispatch.calls.op_info import OpCall
 from ...dispatch.session import Session
 from ...tensorflow.core.kernel import Kernel
 from ...tensorflow.core.tf_private import tf

@@ -10,10 +10,10 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from ...api import budget
-from ...dispatch import torch_private
-from ...dispatch.op_info import OpCall
+from ...dispatch.calls.op_info import OpCall
+from ...dispatch.policy.gpu import WholeFirst
+from ...dispatch.pytorch import torch_private
 from ...dispatch.session import Session
-from ...dispatch.whole_first import WholeFirst
 from ..dry_run.op_observer import observing, run
 
 _OPS_APART = 11  # This is a prime, so that evictions fall at other places in each repeated block.

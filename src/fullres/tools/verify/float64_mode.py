@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.overrides import TorchFunctionMode
 
 from ...compat.patch import wrapped
-from ...dispatch.op_info import OpCall, map_tensors
+from ...dispatch.calls.op_info import OpCall, map_tensors
 from ..dry_run.op_observer import observing, run
 
 _WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
-from ...dispatch.op_info import OpCall, tensors_in
+from ...dispatch.calls.op_info import OpCall, tensors_in
 from ..dry_run.op_observer import observing, run
 from ..dry_run.step_hooks import FirstStep
 from .float64_mode import in_float64, upcast

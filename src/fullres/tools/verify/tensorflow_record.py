@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...compat.import_hooks import when_imported
-from ...dispatch import torch_private
+from ...dispatch.pytorch import torch_private
 from ...tensorflow.core.tf_private import tf
 from ..dry_run.tensorflow_step import Recorded, TensorFlowStep
 from .record import Observed, perturb

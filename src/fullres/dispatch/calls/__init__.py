@@ -1,0 +1,1 @@
+"""What is known of an op and its results before it runs."""

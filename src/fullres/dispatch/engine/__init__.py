@@ -1,0 +1,1 @@
+"""A budget's engine, which takes each op and chooses its way."""

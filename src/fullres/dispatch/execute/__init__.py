@@ -1,0 +1,1 @@
+"""The ways to run one call: at once, or later in tiles."""

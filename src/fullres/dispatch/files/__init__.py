@@ -1,0 +1,1 @@
+"""Tensors that stay in their files, outside a budget and between processes."""

@@ -1,0 +1,1 @@
+"""Swaps whole storages out and in, or drops and recomputes them."""
