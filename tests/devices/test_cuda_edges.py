@@ -234,3 +234,12 @@ def test_an_estimate_follows_shapes_although_a_card_is_there(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "A plain step holds" in done.stdout
     assert "real step" not in done.stdout + done.stderr
+
+
+def test_the_layer_that_brings_the_budget_to_the_gpu_is_part_of_the_trace():
+    model, x = network(2), image()[..., :128, :128].cuda()
+    with fullres.budget(more(256)):
+        for _ in range(2):
+            model.zero_grad()
+            model(x).mean().backward()
+        assert engine().steps.followed_steps == 1

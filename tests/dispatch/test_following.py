@@ -156,3 +156,14 @@ def test_the_log_says_what_was_done_and_why(offloading, caplog):
         compare(offloading, "both", program)
     for words in ("as memory ran short", "following a plan", "as planned", "`cos` came in place"):
         assert words in caplog.text
+
+
+def test_a_step_that_only_begins_like_a_known_one_is_traced(offloading):
+    model, x = Network(), randn(*SHAPE)
+    narrow = nn.Conv2d(4, 1, 1, stride=3).double()
+    with offloading("both", ROOM):
+        narrow(x).repeat(1, 4, 3, 3).sin().sum().backward()  # so the next seems 36 times as large
+        for _ in range(6):
+            model.zero_grad()
+            model(x).backward()
+        assert engine().steps.followed_steps

@@ -196,6 +196,8 @@ class Session:
             if device := self._selection.choose(call):
                 self._bind(device)
             engine = self.engine
+            if device and engine and engine.steps and call.info.is_layer:  # It begins a step.
+                return engine.steps.run(call.info, call.args, call.kwargs, self._run, False)
         if standby.engines and standby.is_involved(call):
             return standby.run(call, engine)
         if engine is None:

@@ -83,6 +83,11 @@ class StepRunner:
                 returned = self._call(info, args, kwargs) if is_routine else NOT_RUN
                 return slowly(OpCall(info, args, kwargs)) if returned is NOT_RUN else returned
             self._give_up(f"`{info.name}` came in place of another op")
+        elif self._known is not None:  # It has no plan, but may only resemble that step.
+            if self._infos[self._position : self._position + 1] != [info]:
+                self._known = None
+                self.cache.note_mistake()
+            self._position += 1
         returned = slowly(call := OpCall(info, args, kwargs))
         if self._tracer is not None:
             self._tracer.add(call, returned)
