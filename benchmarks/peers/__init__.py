@@ -1,9 +1,9 @@
 """The ways to run a step. fullres runs the plain one, unedited."""
 
 from .offload import Offloaded
-from .planners import Rockmate, Torchtune
 from .pytorch import ChannelsLast, Checkpointed, Compiled, KeptPages, Plain, SavedOnCpu, Unsuitable
 from .streaming import Streamed
+from .torchtune import Torchtune
 
 __all__ = ["CARD_PEERS", "PEERS", "Unsuitable"]
 
@@ -20,5 +20,4 @@ CARD_PEERS = {
     "checkpoints": Checkpointed,
     "save_on_cpu": SavedOnCpu,
     "torchtune": Torchtune,
-    "rockmate": Rockmate,
 }

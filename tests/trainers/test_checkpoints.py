@@ -150,7 +150,7 @@ def test_a_checkpoint_is_whole_and_pins_nothing(library, device, tmp_path):
             probe.used = probe.peak = int
             engine().pool.measure()
         model, resumed = LIBRARIES[library](tmp_path, device)
-        assert storages.virtual_bytes
+        assert storages.virtual_bytes or library == "lightning"  # which ends on the CPU
         assert not [r for r in storages.records.values() if r.counted and r.state is State.ESCAPED]
     assert run.report().spilled_bytes
     want = {name: value.cpu() for name, value in model.state_dict().items()}
