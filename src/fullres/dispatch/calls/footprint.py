@@ -48,13 +48,14 @@ def footprint(call: OpCall) -> Footprint:
 def workspace_of(call: OpCall, pool: MemoryPool) -> int:
     """Return the room to leave for cuDNN, which without it keeps to a slower algorithm for good.
 
-    Its quick ones transform the input, into another layout or for Winograd's method.
+    Its quick ones transform the input, into another layout or for Winograd's method. Room for
+    more than an eighth of the budget would cost a step up to a quarter of its time.
     """
     if not call.info.name.startswith("convolution") or call.device != pool.device:
         return 0
     x, weight = call.args[call.info.name != "convolution" :][:2]
     needs_one = weight.shape[2:].numel() > 1 < weight.shape[1]  # Depthwise kernels take none.
-    return min(2 * x.nbytes, pool.limit // 4) if needs_one else 0
+    return 2 * x.nbytes if needs_one and 2 * x.nbytes <= pool.limit // 8 else 0
 
 
 def scratch_of(call: OpCall) -> int:
