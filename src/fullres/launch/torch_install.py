@@ -43,7 +43,7 @@ def require_torch() -> None:
             raise _cannot_work("PyTorch is not installed.") from None
         raise _cannot_work(f"PyTorch fails to load: {error}", reinstall=True) from None
     try:
-        import_module("..dispatch.torch_private", __package__).check_support()
+        import_module("..dispatch.pytorch.torch_private", __package__).check_support()
         import_module("..api", __package__)
     except (FullresError, ImportError, AttributeError, TypeError) as error:
         if _release(torch.__version__) == _release(_TESTED["torch"]):
