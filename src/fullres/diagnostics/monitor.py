@@ -28,7 +28,7 @@ _BRIEF = 2
 
 
 class Monitor:
-    """Implements `dispatch.observer.Observer`, and holds what a report is made from."""
+    """Implements the engine's `Observer`, and holds what a report is made from."""
 
     # A brief budget leaves its detectors here, so that the next one can go on with them.
     _handed_on: ClassVar[tuple[LeakDetector, UnusedGraphs] | None] = None
