@@ -145,6 +145,7 @@ LIBRARIES = {name[5:]: value for name, value in globals().items() if name.starts
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_checkpoint_is_whole_and_pins_nothing(library, device, tmp_path):
     with fullres.budget("32MiB", device=device) as run:
+        torch.empty(1, device=device)  # A GPU gets its engine at the first op.
         storages, probe = engine().storages, engine().pool.probe
         if device == "cpu":  # Only tensors count, and not the libraries' own memory.
             probe.used = probe.peak = int
