@@ -114,6 +114,7 @@ def test_an_older_pool_joins_for_the_jobs_of_a_budget():
             pool.submit(x.zero_).result()
             assert is_virtual(y)
             sums = pool.submit(torch.sum, y, dim=0).result()
+            torch.testing.assert_close(y, want, **CLOSE)
         assert not pool.submit(torch_private.is_under_a_mode).result()
     torch.testing.assert_close(sums, want.sum(0), **CLOSE)
 

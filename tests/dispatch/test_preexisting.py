@@ -1,7 +1,6 @@
 """Threads, pointers and DLPack views from before a budget give plain PyTorch's values."""
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Queue
 from threading import Thread
@@ -103,17 +102,6 @@ def test_what_an_older_thread_makes_later_is_copied_too():
         other.run(lambda: frame.fill_(7))
         assert is_virtual(y)
         assert y.max() == 2
-
-
-def test_a_job_of_an_older_pool_is_seen_like_any_op():
-    frame = randn(60, 60)
-    want = frame * 2
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        with tiled():
-            y = frame * 2
-            pool.submit(frame.zero_).result()
-            torch.testing.assert_close(y, want, **CLOSE)
 
 
 def test_an_input_beyond_half_of_the_budget_still_spills():

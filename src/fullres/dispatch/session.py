@@ -35,6 +35,7 @@ from .pytorch import torch_private
 _CONVOLUTION = torch.ops.aten.convolution.default
 
 Progress = Callable[[int, int], None]  # It is given the tasks that are done, and their total.
+Ending = Literal["bring back", "hand over", "abandon"]  # for the storages that are still virtual
 Extension = Callable[["Session"], AbstractContextManager[object]]  # It holds while a session lives.
 
 # The program's signal handlers that have cut into the engine, and whether each only raises.
@@ -76,7 +77,7 @@ class Session:
         self.host: Backend | None = None  # It counts from the entry, if it may become the device.
         self.peak = 0  # This and `error` are set at the exit.
         self.error: BaseException | None = None
-        self.ending: Literal["bring back", "hand over", "abandon"] | None = None
+        self.ending: Ending | None = None
         self._patches, self._observe = patches, observe
         self.mode = torch_private.Mode(self.handle) if self.is_budget else _AFTER_A_BUDGET
         self.aside: StandAside | None = None
@@ -119,10 +120,7 @@ class Session:
         is_aside = self.aside and self.aside.is_aside and threading.get_ident() == self._thread
         return self._dormant or bool(is_aside) or self.mode.is_innermost()
 
-    def exit(
-        self, error: BaseException | None,
-        ending: Literal["bring back", "hand over", "abandon"] = "bring back",
-    ) -> None:  # fmt: skip
+    def exit(self, error: BaseException | None, ending: Ending = "bring back") -> None:
         """Undo `enter`, after any `error`. Unless abandoned, virtual storages become `leftover`."""
         self.error, self.ending = error, ending
         try:

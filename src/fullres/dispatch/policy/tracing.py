@@ -57,8 +57,9 @@ class Tracer:
                 step.trace.storages.append(made[-1])
         nbytes, flops = footprint(call) if call.device == storages.device else (0, 0)
         sizes = [storage.nbytes for storage in (*reads, *made)]
-        traffic = sum([t.numel() * t.itemsize for t in (*call.tensors, *tensors_in((returned,)))])
-        traffic += info.rereads * sum([tensor.numel() * tensor.itemsize for tensor in call.tensors])
+        read = sum([tensor.numel() * tensor.itemsize for tensor in call.tensors])
+        written = sum([tensor.numel() * tensor.itemsize for tensor in tensors_in((returned,))])
+        traffic = (1 + info.rereads) * read + written
         seconds = self.costs.seconds(traffic, flops, call.tensors[0].dtype if flops else None)
         op = StepOp(seconds, storages.nbytes + storages.virtual_bytes - self._alive, reads)
         op.made = nbytes
