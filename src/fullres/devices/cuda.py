@@ -16,6 +16,7 @@ from . import nvml, rates
 from .base import Backend, Timestamp
 from .cuda_heap import CudaHeap
 from .local_ranks import local_world_size
+from .tuning import TUNING
 from .typical import TYPICAL_GPU
 
 _LEAST_MARGIN = 32 * MIB  # for kernels that load late, on a card that another program has filled
@@ -189,7 +190,7 @@ class CudaBackend(Backend):
 
     def tile_size(self, limit: int) -> int:
         """Return a large size, since each tile costs the host's time and fills the card less."""
-        return limit // 32
+        return int(limit * TUNING.tile_share)
 
     def flops_per_second(self, dtype: torch.dtype) -> float:
         return rates.measured(rates.gpu_flops, TYPICAL_GPU.flops, self.device, dtype)

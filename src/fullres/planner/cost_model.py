@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 
 from ..devices.base import Backend
+from ..devices.tuning import TUNING
 from ..devices.typical import LAUNCHES_PER_OP, Rates
 from ..ir.node import Node
 from ..ir.traversal import largest_operand
@@ -34,7 +35,8 @@ class CostModel:
         self.tile, self.largest_tile = tile, max(tile, self.pool.limit // 40)
         self.cap = self.pool.limit // 6  # for all the arrays of one tile together
         # How far transfers run ahead of the tiles that need them. `tasks_ahead` says it in tasks.
-        self.ahead = 2 * tile if self.backend.is_asynchronous and not self.forced else 0
+        prefetches = self.backend.is_asynchronous and not self.forced
+        self.ahead = int(TUNING.prefetched_tiles * tile) if prefetches else 0
 
     @cached_property
     def bandwidth(self) -> float:

@@ -3,13 +3,10 @@
 from itertools import accumulate
 from math import inf
 
+from ..devices.tuning import TUNING
+
 _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
-# Shares of the capacity. Where some ops run in tiles, their large neighbours had better do so too,
-# since each change between tiles and a whole tensor copies that tensor and evicts others for it.
-MOST_PER_OP = 4 / 5  # all the tensors of an op that runs whole
-MOST_IF_ALL_WHOLE = 0.45  # one of those tensors, in a step that needs no tiles
-_MOST_BESIDE_TILES = 1 / 4  # and in a step that does
-_MOST_IF_CROWDED = 1 / 10  # and where the autotuner asks for more tiles
+_MOST_IF_CROWDED = 1 / 10  # of the capacity, for a tensor where the autotuner wants more tiles
 
 
 class StepHistory:
@@ -46,8 +43,8 @@ class StepHistory:
     def largest_whole(self, capacity: int) -> int:
         """Return the size of the largest tensor that ops should take whole."""
         if not self.needs_tiles(capacity):
-            return int(capacity * MOST_IF_ALL_WHOLE)
-        most = _MOST_IF_CROWDED if self.tiles_more else _MOST_BESIDE_TILES
+            return int(capacity * TUNING.untiled_tensor_share)
+        most = _MOST_IF_CROWDED if self.tiles_more else TUNING.beside_tiles_share
         return int(capacity * min(most, self._share_beside_tiles))
 
     def add_forward(self, nbytes: int, alive: int) -> int | None:
@@ -89,7 +86,9 @@ class StepHistory:
             # Whole tensors beat tiles only while all that the next few ops use stays resident.
             crowding = [n for n, held in self._working_sets if min(8 * n, held) > capacity > 0]
             self._share_beside_tiles = min([0.9 * n / capacity for n in crowding], default=inf)
-            self._all_whole_in = max(largest / MOST_IF_ALL_WHOLE, self._widest / MOST_PER_OP)
+            self._all_whole_in = max(
+                largest / TUNING.untiled_tensor_share, self._widest / TUNING.untiled_op_share
+            )
             self._scale = 1.0
         self.forget_step()
         return peak

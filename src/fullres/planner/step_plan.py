@@ -22,17 +22,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..devices.tuning import TUNING
 from ..devices.typical import TYPICAL_DISK, Rates
 from .step_trace import StepTrace, TracedStorage
 
-LONGEST_RECIPE = 12  # ops
 _LONGEST_SEGMENT = 40  # storages that come back together, which bounds a recursion
 # The choices are greedy, so a few settings are tried: the share of the room that such a segment may
 # take, and how many times its copy's time a swap costs for which the kernels must wait.
 _SETTINGS = (0.4, 1.5), (0.4, 6.0), (0.2, 1.5), (0.7, 6.0), (0.0, 1.5)
 _TOLERANCE = 0.03  # of the room. The budget keeps more than this free for the allocator's gaps.
 _PER_SWAP, _PER_REPLAY = 8, 3  # launches, of the host's time, with all that goes with them
-_MARGIN = 1.2  # on the time of a copy
 
 
 class Move(Enum):
@@ -158,7 +157,7 @@ class _StepPlanner:
         """Return the ops that compute the storage again, from what exists at its next use."""
         ops, replays, sources = self.trace.ops, [gap.ready - 1], dict[TracedStorage, None]()
         for position in replays:
-            if not ops[position].is_replayable or len(replays) > LONGEST_RECIPE:
+            if not ops[position].is_replayable or len(replays) > TUNING.longest_recipe:
                 return None
             for operand in ops[position].reads:
                 writes = operand.writes
@@ -312,7 +311,7 @@ class _StepPlanner:
     def _schedule(self, evicted: list[_Gap]) -> StepPlan:
         """Give each copy its place, and follow the kernels' time through the step."""
         plan, times, bus, excess = StepPlan(), self.times, self.rates.bus, self.excess
-        swapped = [gap for gap in evicted if not gap.is_dropped]
+        swapped, margin = [gap for gap in evicted if not gap.is_dropped], TUNING.copy_margin
 
         def add(position: int, move: Move, gap: _Gap) -> None:
             replays = gap.recipe.replays if gap.recipe and move is Move.DROP else frozenset[int]()
@@ -325,7 +324,7 @@ class _StepPlanner:
                 # The bus takes copies in turn, so each is queued while the one before it runs.
                 begins = bisect_right(times, gap.downloaded - nbytes / bus) - 1
                 begins = min(leaves, max(gap.ready, begins))
-                done = bisect_left(times, gap.downloaded + (_MARGIN - 1) * nbytes / bus) + 1
+                done = bisect_left(times, gap.downloaded + (margin - 1) * nbytes / bus) + 1
                 if gap.last < done < leaves:
                     excess[done:leaves] -= nbytes
                     gap.leaves = leaves = done
@@ -336,7 +335,7 @@ class _StepPlanner:
         latest, wanted = inf, []
         for gap in sorted(swapped, key=lambda gap: -gap.next):
             if gap.next <= gap.storage.died or gap.storage in self.held_until:
-                latest = min(latest, times[gap.next]) - _MARGIN * gap.storage.nbytes / bus
+                latest = min(latest, times[gap.next]) - margin * gap.storage.nbytes / bus
                 wanted.append((gap, bisect_right(times, latest) - 2))
         for gap, begins in reversed(wanted):
             begins = min(gap.returns, max(begins, (gap.leaves or 0) + 1))

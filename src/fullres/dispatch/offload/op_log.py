@@ -19,8 +19,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from ...devices.tuning import TUNING
 from ...ir.tiles import storage_of
-from ...planner.step_plan import LONGEST_RECIPE
 from ...sizes import MIB
 from ..calls.footprint import workspace_of
 from ..calls.op_info import CONSTANTS, OpCall, OpInfo, info_of, tensors_in
@@ -219,7 +219,7 @@ class ReplayLog:
                 exists = operand.small is not None or (operand.record and operand.record.storage())
                 if exists and not (operand.replay and operand.replay.position in through):
                     sources[operand] = None
-                elif operand.replay is None or len(replays) > LONGEST_RECIPE:
+                elif operand.replay is None or len(replays) > TUNING.longest_recipe:
                     return None
                 else:
                     temporaries[operand] = operand.replay

@@ -10,9 +10,10 @@ import torch
 
 from ...devices.base import Backend
 from ...devices.registry import backend_for
+from ...devices.tuning import TUNING
 from ...memory.oom import InternalOOM, is_refusal
 from ...planner.autotune import Autotuner
-from ...planner.step_history import MOST_IF_ALL_WHOLE, MOST_PER_OP, StepHistory
+from ...planner.step_history import StepHistory
 from ..calls.footprint import Footprint, footprint, workspace_of
 from ..calls.meta import Prediction
 from ..calls.op_info import OpCall
@@ -101,7 +102,7 @@ class WholeFirst(Router):
     def prepare(self, host_bytes: int, is_short: bool) -> None:
         """Get ready to follow a plan that swaps that much."""
         self._read_capacity()
-        self.offloader.largest_whole = int(self._capacity * MOST_IF_ALL_WHOLE)
+        self.offloader.largest_whole = int(self._capacity * TUNING.untiled_tensor_share)
         self._plan_is_short = is_short
         self.pool.below.prepare(host_bytes, _LONGEST_PINNING)
 
@@ -212,7 +213,7 @@ class WholeFirst(Router):
     def _suits(self, call: OpCall, largest: int, total: int) -> bool:
         """Return whether the call's tensors leave room enough for swapping the others."""
         most = self.offloader.largest_whole
-        if largest > most or total > self._capacity * MOST_PER_OP:
+        if largest > most or total > self._capacity * TUNING.untiled_op_share:
             return False
         # A pending gradient may wait for others, with which it shares its large inputs.
         may_wait = self._step_pass is not None and (call.info.is_pointwise or total < self.large)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ...devices.tuning import TUNING
 from ...planner.cost_model import CostModel
-from ...planner.step_history import MOST_IF_ALL_WHOLE, MOST_PER_OP
 from ...planner.step_trace import StepOp, StepTrace, TracedStorage
 from ..calls.footprint import footprint, workspace_of
 from ..calls.op_info import OpCall, OpInfo, tensors_in
@@ -76,7 +76,9 @@ class Tracer:
             for storage in reads:
                 storage.can_drop = False
         if sizes and not info.is_foreach:
-            least = max(max(sizes) / MOST_IF_ALL_WHOLE, sum(sizes) / MOST_PER_OP)
+            least = max(
+                max(sizes) / TUNING.untiled_tensor_share, sum(sizes) / TUNING.untiled_op_share
+            )
             step.least_capacity = max(step.least_capacity, least)
         step.untracked = max(step.untracked, storages.pool.other - self._other)
         step.trace.ops.append(op)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...devices.tuning import TUNING
 from ...devices.typical import LAUNCHES_PER_OP, TYPICAL_CPU, TYPICAL_DISK, TYPICAL_GPU, Rates
 from ...errors import UsageError
 from ...ir.box import ceil_div
 from ...memory.host_memory import host_memory
 from ...memory.tiers.spill_dir import SpillDir
-from ...planner.step_history import MOST_IF_ALL_WHOLE
 from ...planner.step_plan import plan_step
 from ...planner.tiled_step import tiled_seconds
 from ...sizes import GIB, MIB, Size, format_size, parse_size
@@ -124,7 +124,7 @@ def host_room(question: Question) -> int:
 def _planned(profile: Profile, question: Question, limit: int) -> tuple[int, float] | None:
     """Return the spill and the slowdown of a budget's own plan, unless the step needs tiles."""
     capacity = int(limit * _USABLE)
-    if not profile.ops or profile.largest > MOST_IF_ALL_WHOLE * capacity:
+    if not profile.ops or profile.largest > TUNING.untiled_tensor_share * capacity:
         return None
     rates = question.rates._replace(launch=LAUNCHES_PER_OP * question.rates.launch)
     trace = trace_of(profile.ops, profile.storages, rates)
