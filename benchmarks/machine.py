@@ -2,12 +2,12 @@
 
 import platform
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import torch
 
+import fullres
 from fullres.sizes import format_size
 
 
@@ -17,7 +17,7 @@ def describe():
         f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}), "
         f"{torch.get_num_threads()} thread(s), {memory} of RAM, "
         f"{platform.system()}; Python {platform.python_version()}, PyTorch {torch.__version__}, "
-        f"fullres {version('fullres')}"
+        f"fullres {fullres.__version__}"
     )
 
 

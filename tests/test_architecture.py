@@ -29,7 +29,7 @@ LAYERS = [
     "devices",
     "memory",
     "ir",
-    "errors sizes",
+    "errors sizes version",
 ]
 DEPTH = {folder: depth for depth, line in enumerate(LAYERS) for folder in line.split()}
 

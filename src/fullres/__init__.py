@@ -1,9 +1,10 @@
-"""Train unedited PyTorch code at full resolution inside a memory budget."""
+"""Train unedited PyTorch and TensorFlow code at full resolution inside a memory budget."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import FullresError, SpillError
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api import Run, budget

@@ -1,9 +1,9 @@
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 
+from fullres import __version__
 from fullres.cli import main
 
 
@@ -26,7 +26,7 @@ def test_help(subcommand):
 
 
 def test_version():
-    assert fullres("--version") == (0, f"fullres {version('fullres')}\n", [])
+    assert fullres("--version") == (0, f"fullres {__version__}\n", [])
 
 
 def test_no_subcommand_lists_them(capsys):

@@ -110,20 +110,20 @@ def test_no_cap_comes_back_after_the_end(card):
 def test_under_windows_other_programs_memory_is_not_spare(
     card, monkeypatch, status, lost, system, release
 ):
-    def memory_info(handle, memory):
-        memory[:] = card.total, card.total - 5 * GIB, 5 * GIB
-        return 0
+    pynvml = pytest.importorskip("pynvml")
 
-    library = SimpleNamespace(
-        nvmlInit_v2=int,
-        nvmlShutdown=int,
-        nvmlDeviceGetHandleByUUID=lambda uuid, handle: status if uuid == b"GPU-12-ab" else 6,
-        nvmlDeviceGetMemoryInfo=memory_info,
-    )
+    def handle_of(uuid):
+        if status or uuid != "GPU-12-ab":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    memory = SimpleNamespace(free=card.total - 5 * GIB)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle_of)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: memory)
     by_cuda = new_probe().spare()
     monkeypatch.setattr(nvml, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(nvml.platform, "release", lambda: release)
-    monkeypatch.setattr(nvml, "load", lambda: library)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="12-ab")
     )

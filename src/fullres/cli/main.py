@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from ..errors import FullresError
-from ..tools.version import fullres_version
+from ..version import __version__
 
 # Each module has `add_arguments(parser)` and `main(args) -> int`. All are imported to build the
 # help, so they import PyTorch inside `main` only.
@@ -31,18 +31,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_BAD_INPUT, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 
 
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **more: Any) -> NoReturn:
-        print(f"fullres {fullres_version()}")
-        parser.exit()
-
-
 def _parser() -> _Parser:
     parser = _Parser(
         prog="fullres",
         description="Train unedited PyTorch code at full resolution inside a memory budget.",
     )
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"fullres {__version__}")
     subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
     for name, (home, summary) in _SUBCOMMANDS.items():
         module = import_module(home, __package__)

@@ -2,58 +2,30 @@
 
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from functools import partial
 from types import ModuleType
-from typing import Any
+
+from wrapt import register_post_import_hook
+
+Action = Callable[[ModuleType], None]
+# wrapt cannot withdraw a hook, so it gets one per module, which runs the actions that still wait.
+_waiting: dict[str, dict[object, Action]] = {}
 
 
-def when_imported(name: str, act: Callable[[ModuleType], None]) -> Callable[[], None]:
-    """Call `act(module)` now, or else after the module's import. Returns a way to cancel that."""
-    watcher = _Watcher(name, act)
+def when_imported(name: str, act: Action) -> Callable[[], object]:
+    """Call `act(module)` now, or else after the module's import. Return a way to cancel that."""
     if (module := sys.modules.get(name)) is not None:
         act(module)
-    else:
-        sys.meta_path.insert(0, watcher)
-    return watcher.cancel
+        return lambda: None
+    is_first, key = name not in _waiting, object()
+    actions = _waiting.setdefault(name, {})
+    actions[key] = act
+    if is_first:
+        register_post_import_hook(partial(_run_actions, name), name)
+    return partial(actions.pop, key, None)
 
 
-class _Watcher:
-    """A finder that leaves the finding to the others, and only listens to their loader."""
-
-    def __init__(self, name: str, act: Callable[[ModuleType], None]) -> None:
-        self.name, self.act = name, act
-        self._asking = False
-
-    def cancel(self) -> None:
-        # A new list: an import in another thread may be half way through the old one.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self.name or self._asking:
-            return None
-        self._asking = True
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self._asking = False
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(self, spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    def __init__(self, watcher: _Watcher, loader: Any) -> None:
-        self._watcher, self._loader = watcher, loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        watcher = self._watcher
-        if module.__spec__ is not None:
-            module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        if any(finder is watcher for finder in sys.meta_path):
-            watcher.cancel()
-            watcher.act(sys.modules.get(watcher.name, module))
+def _run_actions(name: str, module: ModuleType) -> None:
+    actions = _waiting.pop(name, {})
+    while actions:  # One of them may cancel another.
+        actions.pop(next(iter(actions)))(sys.modules.get(name, module))

@@ -5,10 +5,9 @@ browser, because the driver could page those out. WSL2 runs on the same driver, 
 library for both.
 """
 
-import ctypes
 import platform
 import sys
-from typing import Any
+from contextlib import ExitStack, suppress
 
 
 def is_windows_driver() -> bool:
@@ -18,18 +17,10 @@ def is_windows_driver() -> bool:
 
 def free_bytes(uuid: str) -> int | None:
     """Return the free memory of the GPU with that UUID, or None if the library does not say."""
-    try:
-        nvml = load()
-    except OSError:
-        return None
-    if nvml.nvmlInit_v2():
-        return None
-    handle, memory = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()  # total, free and used
-    failed = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}".encode(), ctypes.byref(handle))
-    failed = failed or nvml.nvmlDeviceGetMemoryInfo(handle, memory)
-    nvml.nvmlShutdown()
-    return None if failed else memory[1]
+    import pynvml  # type: ignore[import-not-found, import-untyped]
 
-
-def load() -> Any:
-    return ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    with suppress(pynvml.NVMLError), ExitStack() as exits:
+        pynvml.nvmlInit()
+        exits.callback(pynvml.nvmlShutdown)
+        return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")).free
+    return None

@@ -12,7 +12,7 @@ from ...launch.nvidia_smi import nvidia_gpus
 from ...launch.torch_install import gpu_problem
 from ...memory.host_memory import host_memory
 from ...sizes import MIB, format_size
-from ..version import fullres_version
+from ...version import __version__
 from .finding import Finding
 
 _COPY_BYTES = 64 * MIB
@@ -28,7 +28,7 @@ def choose_device(named: str | None) -> tuple[torch.device, str | None]:
 
 def examine(device: torch.device, unusable_gpu: str | None) -> Iterator[Finding]:
     versions = {
-        "fullres": fullres_version(),
+        "fullres": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": platform.platform(),
