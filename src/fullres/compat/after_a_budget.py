@@ -61,7 +61,7 @@ def emptying_the_cache(session: Session) -> Iterator[None]:
     "A result that did not fit can be read after that mode only inside another budget.",
 )  # fmt: skip
 def outliving_inference_mode(session: Session) -> AbstractContextManager[None]:
-    """The end of that mode puts back the dispatch keys of its start, when no mode was active."""
+    """Keep the dispatch mode past the end of inference mode, which restores older keys."""
 
     def leave(original: Any, *args: Any) -> None:
         original(*args)

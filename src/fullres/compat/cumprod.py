@@ -40,7 +40,7 @@ def _sums_to_the_end(terms: Tensor, dim: int) -> Tensor:
 
 
 def _despite_zeros(grad: Tensor, x: Tensor, dim: int, y: Tensor) -> Tensor:
-    """Past the first zero the gradient is zero. This formula's own derivative would be wrong."""
+    """Return the gradient, which is zero past the first zero. It is not differentiable."""
     is_zero = x == 0
     zeros_so_far = is_zero.cumsum(dim)
     before, between = zeros_so_far == 0, zeros_so_far == 1  # the latter: up to the second zero

@@ -11,7 +11,7 @@ _ABSENT = object()
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Calls go to `around(original, *args, **kwargs)`, until the returned function is called."""
+    """Send calls to `around(original, *args, **kwargs)`, until the returned function is called."""
     before, original = vars(owner).get(name, _ABSENT), getattr(owner, name)
 
     @wraps(original)

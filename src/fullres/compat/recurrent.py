@@ -111,7 +111,7 @@ def _split_packed(
 
 
 def _is_fused(x: Tensor, states: list[Tensor], is_packed: bool) -> bool:
-    """Other layers are made of ordinary ops, whose parts would be too small to spill."""
+    """Return whether the layer is one kernel. Other layers' parts are too small to spill."""
     if not x.is_cpu:
         return bool(torch.backends.cudnn.enabled)
     is_plain_lstm = len(states) == 2 and states[0].shape == states[1].shape

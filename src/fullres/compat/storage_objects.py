@@ -55,7 +55,7 @@ def _record(session: Session, storage: Any) -> StorageRecord | None:
 
 
 def _clone(session: Session, clone: Any, storage: UntypedStorage) -> UntypedStorage:
-    """`copy.deepcopy` clones the storage. The clone of a tensor can be tiled."""
+    """Clone a storage for `copy.deepcopy` through a tensor, whose clone can be tiled."""
     record = _record(session, storage)
     if record is None or not record.is_virtual:
         return clone(storage)

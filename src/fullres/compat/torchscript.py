@@ -25,7 +25,7 @@ def saving_scripts(session: Session) -> Iterator[None]:
 
 
 def _write(session: Session, write: Any, *args: Any, **kwargs: Any) -> Any:
-    """Python cannot list what the writer will read, so bring back the state and then the rest."""
+    """Bring back the state and then the rest, since Python cannot list what the writer reads."""
     for activations in (False, True):
         try:
             return write(*args, **kwargs)

@@ -35,8 +35,8 @@ class Heap(Protocol):
     def release(self) -> None:
         """Give every unused segment back to the device."""
 
-    def map(self, refusal: str, limit: int) -> HeapMap | None:
-        """Return the allocator's state after it has refused a request with that message."""
+    def map(self, oom_message: str, limit: int) -> HeapMap | None:
+        """Return the allocator's state after an OOM with that message."""
 
 
 class Timestamp(Protocol):
@@ -66,10 +66,10 @@ class Backend(ABC):
     # True if the device's memory is the process's own. It is then counted from the budget's entry,
     # forked children inherit it, and the kernels compete for cores with the disk's thread.
     is_host: ClassVar[bool] = False
-    # True if kernels run beside the host and beside copies. Then whole tensors that are swapped or
+    # True if kernels run beside the host and copies. Then untiled tensors that are swapped or
     # recomputed beat tiles, which only pay where they stay in a cache.
     is_asynchronous: ClassVar[bool] = False
-    # How PyTorch words a refusal on such a device. Programs that retry with less look for this.
+    # How PyTorch words an OOM on such a device. Programs that retry with less look for this.
     oom_words: ClassVar[str]
 
     def __init__(self, device: torch.device, folder: SpillDir, probe: MemoryProbe) -> None:

@@ -74,7 +74,7 @@ class ProcessProbe:
         return available - max(min(available // 5, 4 * GIB), min(available // 2, 512 * MIB))
 
     def attainable(self) -> int:
-        return sys.maxsize  # The system pages, and refuses nothing.
+        return sys.maxsize  # The system pages, and raises no OOM.
 
     def used(self) -> int:
         resident = self._resident()

@@ -19,7 +19,7 @@ from .local_ranks import local_world_size
 from .tuning import TUNING
 from .typical import TYPICAL_GPU
 
-_LEAST_MARGIN = 32 * MIB  # for kernels that load late, on a card that another program has filled
+_LEAST_MARGIN = 32 * MIB  # for kernels that load late, on a GPU that another program has filled
 
 
 class CudaStreams:
@@ -184,12 +184,12 @@ class CudaBackend(Backend):
         return torch.cuda.default_generators[device.index]
 
     def resolve_limit(self, limit: Size) -> int:
-        """Never return more than is free, since on Windows the driver pages and does not refuse."""
+        """Return no more than is free, since on Windows the driver pages and raises no OOM."""
         free = self.probe.used() + self.probe.spare()
         return min(limit.resolve(self.probe.capacity(), free), free)
 
     def tile_size(self, limit: int) -> int:
-        """Return a large size, since each tile costs the host's time and fills the card less."""
+        """Return a large size, since each tile costs the host's time and fills the GPU less."""
         return int(limit * TUNING.tile_share)
 
     def flops_per_second(self, dtype: torch.dtype) -> float:

@@ -61,9 +61,9 @@ class CudaHeap:
         self._attempts = 0
         torch.cuda.empty_cache()
 
-    def map(self, refusal: str, limit: int) -> HeapMap | None:
+    def map(self, oom_message: str, limit: int) -> HeapMap | None:
         """Return the layout of the large segments, if the message is that of a large request."""
-        request = _REQUEST.search(refusal)
+        request = _REQUEST.search(oom_message)
         native = torch.cuda.get_allocator_backend() == "native"
         if request is None or not native or (segments := self._segments()) is None:
             return None
@@ -77,8 +77,8 @@ class CudaHeap:
         """Return the device's segments, unless some belong to other streams or can expand."""
         stream = torch.cuda.current_stream(self.device).cuda_stream
         segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == self.device.index]
-        plain = all(s["stream"] == stream and not s["is_expandable"] for s in segments)
-        return segments if plain else None
+        is_simple = all(s["stream"] == stream and not s["is_expandable"] for s in segments)
+        return segments if is_simple else None
 
 
 def _blocks(segment: dict[str, Any]) -> list[HeapBlock]:

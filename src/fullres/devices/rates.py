@@ -35,7 +35,7 @@ def cpu_flops() -> float:
 
 
 def measured(rate: Callable[..., T], typical: T, *args: Any) -> T:
-    """Return a measured rate, or a typical one while the card has no room for measuring it."""
+    """Return a measured rate, or a typical one while the GPU has no room for measuring it."""
     try:
         return rate(*args)
     except RuntimeError as error:

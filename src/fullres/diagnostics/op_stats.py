@@ -1,4 +1,4 @@
-"""Counts the ops that were tiled and those that ran whole, by their line."""
+"""Counts the ops that were tiled and those that ran untiled, by their line."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ class OpStats:
     """Each table holds an op's calls, and the most bytes that it read or wrote as one array."""
 
     tiled: dict[SourceLocation, tuple[int, int]] = field(default_factory=dict)
-    whole: dict[SourceLocation, tuple[int, int]] = field(default_factory=dict)
+    untiled: dict[SourceLocation, tuple[int, int]] = field(default_factory=dict)
 
     def ran_tiled(self, built: Built) -> None:
         stack = [node for node, _ in built.results if node] + [new for _, new in built.writes]
@@ -24,7 +24,7 @@ class OpStats:
         _count(self.tiled, built.origin, max((node.nbytes for node in seen), default=0))
 
     def ran_whole(self, origin: SourceLocation, nbytes: int) -> None:
-        _count(self.whole, origin, nbytes)
+        _count(self.untiled, origin, nbytes)
 
     def tiled_by_op(self) -> dict[str, int]:
         calls: Counter[str] = Counter()

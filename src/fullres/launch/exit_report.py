@@ -28,7 +28,7 @@ def announce(
     report: Report, stderr: TextIO | None, rank: int | None, *, is_child: bool = False,
     instead: str | None = None,
 ) -> None:  # fmt: skip
-    """Prints the summary and writes the file, without changing the program's exit status."""
+    """Print the summary and write the file, without changing the program's exit status."""
     summary = instead or str(report)
     if rank is not None:
         summary = summary.replace("fullres:", f"fullres, rank {rank}:", 1)
@@ -41,7 +41,7 @@ def announce(
 
 
 def deliver(report: Report, rank: int | None = None, is_child: bool = False) -> list[str]:
-    """Writes the file if one is wanted, and returns the lines to print about it."""
+    """Write the file if one is wanted, and return the lines to print about it."""
     if not is_requested():
         return []
     path = Path(os.environ[_WANTED])

@@ -20,7 +20,7 @@ class NvidiaGpu(NamedTuple):
 
 
 def nvidia_gpus() -> list[NvidiaGpu]:
-    """Returns this machine's NVIDIA GPUs, or none if no driver answers."""
+    """Return this machine's NVIDIA GPUs, or none if no driver answers."""
     rows = _query("name,driver_version,compute_cap") or _query("name,driver_version")
     gpus = []
     for name, driver, *rest in rows:

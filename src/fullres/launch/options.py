@@ -29,7 +29,7 @@ _OPTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser, **reworded: str | None) -> None:
-    """Adds the options. `reworded` gives one another help text, or with None leaves it out."""
+    """Add the options. `reworded` gives one another help text, or with None leaves it out."""
     group = parser.add_argument_group("budget")
     for name, (metavar, default, usual) in _OPTIONS.items():
         if (text := reworded.get(name, usual)) is None:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser, **reworded: str | None) -> No
 
 
 def checked(args: argparse.Namespace) -> dict[str, Any]:
-    """Returns the keywords for `fullres.budget`, checked without waiting for PyTorch's import."""
+    """Return the keywords for `fullres.budget`, checked without waiting for PyTorch's import."""
     parse_size(args.budget, "budget")
     parse_size(args.host_limit, "host limit", zero=True)
     if args.tile is not None:

@@ -49,7 +49,7 @@ class ProgressLine:
             self._draw(text)
 
     def make_way(self, output: bytes = b"") -> None:
-        """Erases the line, because the program is about to write `output`."""
+        """Erase the line, because the program is about to write `output`."""
         self._began = None
         if self._shown:
             self._shown = False
@@ -59,7 +59,7 @@ class ProgressLine:
             self._rows_in_use = max(0, self._rows_in_use + rise)
 
     def close(self) -> None:
-        """Stops drawing for good, since the file descriptor may soon be another file's."""
+        """Stop drawing for good, since the file descriptor may soon be another file's."""
         self.make_way()
         self._closed = True
 
@@ -79,7 +79,7 @@ class ProgressLine:
 
 @contextmanager
 def progress_line(clock: Callable[[], float] = time.monotonic) -> Iterator[ProgressLine | None]:
-    """Yields the line, or None unless standard error is a terminal that can move its cursor."""
+    """Yield the line, or None unless standard error is a terminal that can move its cursor."""
     first = os.environ.get("LOCAL_RANK", "0") == "0"  # all ranks of a machine share its terminal
     if not first or not _is_terminal(sys.stderr) or not _understands_escapes(sys.stderr.fileno()):
         yield None

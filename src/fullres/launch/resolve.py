@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def locate(args: argparse.Namespace) -> Target:
-    """Returns the program that the arguments name, or raises `UsageError`."""
+    """Return the program that the arguments name, or raise `UsageError`."""
     words = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not words or not words[0]:
         raise UsageError(f"Name the program to run: {USAGE}.")
@@ -56,7 +56,7 @@ def locate(args: argparse.Namespace) -> Target:
         raise UsageError(f"{name} is a folder with no __main__.py. Name a script in it.")
     if os.path.exists(name):  # a pipe, such as /dev/stdin
         return _file(name, arguments)
-    _refuse_interpreter(name)
+    _reject_interpreter(name)
     raise UsageError(
         f"Cannot find {name}: it is neither a file nor a command installed for {sys.executable}."
     )
@@ -79,7 +79,7 @@ def _module(name: str, arguments: list[str]) -> Target:
 
 
 def _file(name: str, arguments: list[str]) -> Target:
-    _refuse_interpreter(name)
+    _reject_interpreter(name)
     source, argv = os.path.join(os.getcwd(), name), (name, *arguments)
     if not os.access(source, os.R_OK):
         raise UsageError(f"Cannot read {name}: permission denied.")
@@ -103,7 +103,7 @@ def _command(name: str, arguments: list[str]) -> Target | None:
         return Target("entry point", source, (program, *arguments), path)
     if wrapper is None:
         return None
-    _refuse_interpreter(name)
+    _reject_interpreter(name)
     if wrapper.endswith(".py") or _has_python_shebang(wrapper):
         return _file(wrapper, arguments)
     raise UsageError(f"{wrapper} is not a Python program. Name the Python script that it starts.")
@@ -118,14 +118,14 @@ def _has_python_shebang(path: str) -> bool:
     return line.startswith(b"#!") and b"python" in line
 
 
-def _refuse_interpreter(name: str) -> None:
+def _reject_interpreter(name: str) -> None:
     stem = os.path.basename(name).lower().removesuffix(".exe")
     if stem.rstrip("0123456789.") in ("python", "py"):
         raise UsageError(f"Leave out `{name}`: fullres takes its place. Give {USAGE}.")
 
 
 def _path_from(first: str | None) -> tuple[str, ...]:
-    """Returns `sys.path`, with the entry that Python made for fullres replaced by `first`."""
+    """Return `sys.path`, with the entry that Python made for fullres replaced by `first`."""
     if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
         return tuple(sys.path)
     return (*([first] if first else []), *sys.path[1:])

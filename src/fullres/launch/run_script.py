@@ -31,18 +31,18 @@ class Outcome:
     """These are the last lines of its traceback."""
 
     def conclude(self) -> int:
-        """Returns the exit status for a subcommand's `main`, or raises Ctrl-C again."""
+        """Return the exit status for a subcommand's `main`, or raise Ctrl-C again."""
         if self.interrupted:
             raise KeyboardInterrupt
         return self.status
 
 
 class _NothingToRun(UsageError):
-    """Our own refusal. A `UsageError` that the program raises gets a traceback instead."""
+    """The launcher's own error. A `UsageError` that the program raises gets a traceback instead."""
 
 
 def launch(target: Target) -> Outcome:
-    """Runs `target`, and prints what `python` would print of its end.
+    """Run `target`, and print what `python` would print of its end.
 
     `sys.argv`, `sys.path` and `__main__` stay the program's afterwards.
     """
@@ -123,7 +123,7 @@ def _find_module(name: str) -> ModuleSpec:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """Returns a module's spec, or None if it is missing. Its package's errors pass through."""
+    """Return a module's spec, or None if it is missing. Its package's errors pass through."""
     if parent := name.rpartition(".")[0]:
         if _find(parent) is None:
             return None

@@ -35,7 +35,7 @@ class _Process:
 
 
 def pass_on(options: dict[str, Any]) -> None:
-    """Hands `options`, the keywords of `fullres.budget`, to each process that starts from now."""
+    """Hand `options`, the keywords of `fullres.budget`, to each process that starts from now."""
     import secrets
     import tempfile
 
@@ -53,7 +53,7 @@ def pass_on(options: dict[str, Any]) -> None:
 
 
 def only_launched() -> bool:
-    """Tells, once the program has ended, whether it left all training to other processes."""
+    """Return, once the program has ended, whether it left all training to other processes."""
     try:
         os.remove(json.loads(os.environ[_SETTINGS])["marker"])
     except (KeyError, OSError):
@@ -62,7 +62,7 @@ def only_launched() -> bool:
 
 
 def own_rank() -> int | None:
-    """Returns this process's rank, even after its group has ended, or None if it is alone."""
+    """Return this process's rank, even after its group has ended, or None if it is alone."""
     if _Process.rank is not None:
         return _Process.rank
     distributed = sys.modules.get("torch.distributed")
@@ -76,7 +76,7 @@ def own_rank() -> int | None:
 
 
 def await_training() -> None:
-    """Arranges for this process to enter the inherited budget once it starts to train."""
+    """Arrange for this process to enter the inherited budget once it starts to train."""
     if not _Process.is_hooked and _SETTINGS in os.environ:
         _Process.is_hooked = True
         when_imported("torch", _hook)
@@ -152,7 +152,7 @@ def _end(run: Any, exits: ExitStack, stderr: TextIO | None, failure: str | None 
 
 
 def _failure() -> str | None:
-    """Returns the error that `multiprocessing` is handling at exit, or that Python has printed."""
+    """Return the error that `multiprocessing` is handling at exit, or that Python has printed."""
     import traceback
 
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)

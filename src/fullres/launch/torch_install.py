@@ -35,7 +35,7 @@ _INDEX = "https://download.pytorch.org/whl/"
 
 
 def require_torch() -> None:
-    """Imports PyTorch and the engine, or raises an error that says what to install."""
+    """Import PyTorch and the engine, or raise an error that says what to install."""
     try:
         torch = import_module("torch")
     except (ImportError, OSError) as error:
@@ -53,7 +53,7 @@ def require_torch() -> None:
 
 
 def gpu_problem() -> str | None:
-    """Says why PyTorch can use none of the NVIDIA GPUs, and what to do. It does not start CUDA."""
+    """Say why PyTorch can use none of the NVIDIA GPUs, and what to do. It does not start CUDA."""
     import torch
 
     from ..dispatch.pytorch.torch_private import cuda_architectures
@@ -69,7 +69,7 @@ def gpu_problem() -> str | None:
     )
     if not _is_supported(gpu):
         return f"{problem} No PyTorch that fullres runs on supports a GPU this old."
-    return f"{problem} {_remedy(gpu, keep=torch.__version__)}"
+    return f"{problem} {_install_advice(gpu, keep=torch.__version__)}"
 
 
 def _obstacle(gpu: NvidiaGpu, cuda: str | None, architectures: list[str]) -> str | None:
@@ -85,7 +85,7 @@ def _obstacle(gpu: NvidiaGpu, cuda: str | None, architectures: list[str]) -> str
 
 
 def _has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """Tells whether a build runs on a GPU. Only PTX runs beyond its own major version."""
+    """Return whether a build runs on a GPU. Only PTX runs beyond its own major version."""
     for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures)):
         built = divmod(int(number), 10)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):
@@ -103,11 +103,13 @@ def _is_supported(gpu: NvidiaGpu) -> bool:
 
 def _cannot_work(problem: str, reinstall: bool = False) -> FullresError:
     gpus = list(filter(_is_supported, nvidia_gpus()))
-    return FullresError(f"{problem} {_remedy(_newest(gpus) if gpus else None, None, reinstall)}")
+    return FullresError(
+        f"{problem} {_install_advice(_newest(gpus) if gpus else None, None, reinstall)}"
+    )
 
 
-def _remedy(gpu: NvidiaGpu | None, keep: str | None, reinstall: bool = False) -> str:
-    """Says what to install. The installed version `keep` stays if it was built for this GPU too."""
+def _install_advice(gpu: NvidiaGpu | None, keep: str | None, reinstall: bool = False) -> str:
+    """Say what to install. The installed version `keep` stays if it was built for this GPU too."""
     versions, lead, suffix = _TESTED, "Install one that works", ""
     options = ["--force-reinstall"] if reinstall else []
     if gpu is not None:
@@ -130,7 +132,7 @@ def _was_published(spelled: str, build: _Build) -> bool:
 
 
 def _pip() -> list[str]:
-    """Returns the words that install into this Python, which need not be the first on PATH."""
+    """Return the words that install into this Python, which need not be the first on PATH."""
     is_first = os.path.dirname(shutil.which("python") or "") == os.path.dirname(sys.executable)
     python = "python" if is_first else sys.executable
     if find_spec("pip") is None and shutil.which("uv"):

@@ -110,7 +110,7 @@ def test_the_summary_and_the_page_give_each_remedy(tmp_path):
         for label, size in ("kept", 11), ("recomputed", 13), ("tiled", 14):
             assert re.search(rf"{label} *{size} MiB", text, re.IGNORECASE)
         assert "up to 15 MiB of RAM and 16 MiB of disk" in text
-        assert "set by the bus" in text
+        assert "set by the PCIe bus" in text
     report.save(tmp_path / "r.json")
     assert Report.load(tmp_path / "r.json") == report
 

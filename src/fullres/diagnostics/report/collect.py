@@ -29,7 +29,7 @@ _MOST_USABLE = 0.85
 
 
 def gather(session: Session, seconds: float) -> Report:
-    """Returns the report of a session that has lasted `seconds`. It may still be active."""
+    """Return the report of a session that has lasted `seconds`. It may still be active."""
     engine, settings, is_over = session.engine, session.settings, Session.current is not session
     bare = Report(
         "none", settings.limit.nbytes or 0, 0, 0, 0, seconds, {}, (),
@@ -49,8 +49,8 @@ def gather(session: Session, seconds: float) -> Report:
         waiting=round(pool.waited, 4),
         transferring=round(timers.transferring(), 4),
     )
-    whole = [
-        WholeOp(o.op, o.place, *sizes, _code(o)) for o, sizes in monitor.op_stats.whole.items()
+    untiled = [
+        WholeOp(o.op, o.place, *sizes, _code(o)) for o, sizes in monitor.op_stats.untiled.items()
     ]
     pace = engine.pace.read()
     lead = max(0.0, seconds - monitor.age())  # before the first op
@@ -63,7 +63,7 @@ def gather(session: Session, seconds: float) -> Report:
         spilled_bytes=pool.spilled,
         fetched_bytes=pool.fetched,
         ops_tiled=monitor.op_stats.tiled_by_op(),
-        ops_whole=tuple(sorted(whole, key=lambda entry: -entry.largest_bytes)),
+        ops_whole=tuple(sorted(untiled, key=lambda entry: -entry.largest_bytes)),
         plain_peak_bytes=monitor.plain_peak,
         backward_passes=monitor.backward_passes,
         times=times,
@@ -109,7 +109,7 @@ def _larger_budgets(engine: Engine, times: Times, pace: Pace | None) -> tuple[La
     if pace is not None and engine.backend.is_asynchronous:  # The host's times say little there.
         overhead = waiting = round(monitor.backward_passes * (pace.seconds - pace.plain), 4)
     offers = [LargerBudget(plain, "tiling", overhead)] if monitor.op_stats.tiled else []
-    # A step fills any budget with whole tensors before it turns to tiles, so it stops spilling only
+    # A step fills any budget with untiled tensors before it tiles, so it stops spilling only
     # once they all fit. A share of the budget goes to the allocator's gaps.
     # The room is no measure of that share once a GPU's limit has been lifted at the end.
     usable = min(max(0.25, (pool.room + pool.held) / pool.limit), _MOST_USABLE)

@@ -33,7 +33,7 @@ class _Markup(str):
 
 
 def _tag(name: str, *children: str, **attributes: str) -> _Markup:
-    """Returns an element with escaped content. "p.note" is a `p` with the class "fr-note"."""
+    """Return an element with escaped content. "p.note" is a `p` with the class "fr-note"."""
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(f"fr-{each}" for each in classes)
@@ -55,7 +55,7 @@ def document(report: ReportFields) -> str:
 
 
 def fragment(report: ReportFields) -> str:
-    """Returns the page's body, which a notebook can show too.
+    """Return the page's body, which a notebook can show too.
 
     Its styles reach nothing else, and a `$` in it is not taken for mathematics.
     """
@@ -113,18 +113,18 @@ def _figures(report: ReportFields) -> str:
         shape, _, rest = describe_input(found).partition(" ")
         largest = figure("Largest input", shape.replace("x", "×"), f"{rest}, {_short(found.where)}")
     held = figure("Plain PyTorch would hold", format_size(report.plain_peak_bytes), plain)
-    remedies = []
+    strategies = []
     if report.kept_bytes is not None and was_short(report):
-        remedies.append(figure("Kept", format_size(report.kept_bytes), "stayed in memory"))
+        strategies.append(figure("Kept", format_size(report.kept_bytes), "stayed in memory"))
     ops = f"{sum(report.ops_tiled.values()):,} ops"
     tiled = [ops] if report.tiled_bytes is None else [format_size(report.tiled_bytes), f"in {ops}"]
     spill_notes = f"{format_size(report.fetched_bytes)} read back", describe_spill_peaks(report)
-    remedies += [
+    strategies += [
         figure("Swapped out", format_size(report.spilled_bytes), *filter(None, spill_notes)),
         figure("Recomputed", format_size(recomputed_bytes(report)), "dropped, then made again"),
         figure("Tiled", *tiled),
     ]
-    return _tag("div.figures", held, largest) + _tag("div.figures", *remedies)
+    return _tag("div.figures", held, largest) + _tag("div.figures", *strategies)
 
 
 def _memory(report: ReportFields) -> str:
@@ -148,7 +148,7 @@ def _time(report: ReportFields) -> str:
         ("spilled", "Waiting for transfers", times.waiting),
     ]
     rest = max(0.0, report.seconds - sum(seconds for *_, seconds in parts))
-    parts.append(("plain", "Whole ops and the program itself", rest))
+    parts.append(("plain", "Untiled ops and the program itself", rest))
     total = max(1e-9, sum(seconds for *_, seconds in parts))
     bar = [_tag(f"span.{name}", style=f"width:{s / total:.2%}") for name, _, s in parts]
     rows = [
@@ -177,9 +177,7 @@ def _larger_budgets(report: ReportFields) -> str:
         for o in report.larger_budgets
     ]
     if body:
-        note = (
-            "Estimates from this run's largest step. Tiles may beat whole tensors, or trail them."
-        )
+        note = "Estimates from this run's largest step. Tiling may speed an op up, or slow it."
         body.append(_tag("p.note", note))
     elif report.tile_bytes:
         body = [_tag("p", f"Unknown: tiles of {format_size(report.tile_bytes)} were forced.")]
@@ -207,7 +205,7 @@ def _tiled(report: ReportFields) -> str:
     head = "Line and op", "Calls", "Largest", "Time", "Recomputed", "Spilled"
     body = _tables(head, groups) if groups else []
     if (other := report.spilled_bytes - sum(line.spilled_bytes for line in report.lines)) > 0:
-        note = f"{format_size(other)} spilled from weights, inputs and other whole tensors."
+        note = f"{format_size(other)} spilled from weights, inputs and other untiled tensors."
         body.append(_tag("p.note", note))
     return _tag("section", _tag("h2", "Tiled, recomputed and spilled"), *body)
 
@@ -224,7 +222,7 @@ def _whole(report: ReportFields) -> str:
     ]
     return _tag(
         "section",
-        _tag("h2", "Run whole"),
+        _tag("h2", "Untiled ops"),
         _tag("p.note", "These were not split, so their inputs and results had to fit at once."),
         *_tables(("Line", "Op", "Calls", "Largest"), rows),
     )

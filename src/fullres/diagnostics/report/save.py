@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...errors import UsageError
@@ -16,44 +17,42 @@ def is_page(path: Path) -> bool:
 
 
 def checked(name: str) -> Path:
-    """Returns the report's path if it can be written, so that a bad one fails before the run.
+    """Return the report's path if it can be written, so that a bad one fails before the run.
 
     The path is absolute, since the program may change its working folder.
     """
     path = Path(os.path.abspath(os.path.expanduser(name)))
     is_page(Path(name))
     if os.path.isdir(path):
-        raise _refusal(path, "it is a folder")
+        raise _unwritable(path, "it is a folder")
     if os.path.exists(path) and not os.access(path, os.W_OK):
-        raise _refusal(path, "it is read-only")
-    draft = _draft_of(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        raise _unwritable(path, "it is read-only")
+    with _drafting(path) as draft:
         draft.touch(exist_ok=False)
-        draft.unlink()
-    except OSError as error:
-        raise _refusal(path, _cause(error)) from None
     return path
 
 
 def write(path: Path, text: str) -> None:
-    """Writes a draft beside `path` and renames it, so that a failure leaves the old file whole."""
+    """Write a draft beside `path` and rename it, so that a failure leaves the old file whole."""
     path = Path(os.path.realpath(path.expanduser()))
-    draft = _draft_of(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with _drafting(path) as draft:
         with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.write(text)
         draft.replace(path)
+
+
+@contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    """Yield the path of a draft beside `path`, and remove it afterwards. Errors name `path`."""
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")  # ranks share folders
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
     except OSError as error:
-        raise _refusal(path, _cause(error)) from None
+        raise _unwritable(path, _cause(error)) from None
     finally:
         with suppress(OSError):
             draft.unlink()
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")  # ranks share folders
 
 
 def _cause(error: OSError) -> str:
@@ -62,5 +61,5 @@ def _cause(error: OSError) -> str:
     return str(error.strerror).lower()
 
 
-def _refusal(path: Path, cause: str) -> UsageError:
+def _unwritable(path: Path, cause: str) -> UsageError:
     return UsageError(f"Cannot write the report {path}: {cause}. Name another file.")

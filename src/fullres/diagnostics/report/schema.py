@@ -10,7 +10,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class WholeOp:
-    """A large op that ran on whole tensors while memory was short."""
+    """A large op that ran untiled while memory was short."""
 
     op: str
     where: str
@@ -45,7 +45,7 @@ class MemorySample:
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds by activity. The rest of the run went to whole ops and the program's own work."""
+    """Seconds by activity. The rest of the run went to untiled ops and the program itself."""
 
     computing: float = 0.0
     recomputing: float = 0.0
@@ -57,7 +57,7 @@ class Times:
 
 @dataclass(frozen=True)
 class LargerBudget:
-    """A budget in which the run should do without one of the remedies that it needed."""
+    """A budget in which the run should do without spilling, recomputing or tiling."""
 
     budget_bytes: int
     avoids: str

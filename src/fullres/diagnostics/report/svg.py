@@ -13,7 +13,7 @@ _STRIPS = 60  # each with its readings as a tooltip
 
 
 def memory_chart(report: ReportFields) -> str:
-    """Returns the chart of `report.timeline`, which must not be empty."""
+    """Return the chart of `report.timeline`, which must not be empty."""
     samples = report.timeline
     highest = max(max(s.used_bytes, s.plain_bytes, s.spilled_bytes) for s in samples)
     shows_budget = report.budget_bytes <= 8 * highest  # else it would flatten all the rest
@@ -66,7 +66,7 @@ def memory_chart(report: ReportFields) -> str:
             f'<rect class="fr-strip" x="{left:.1f}" y="{_TOP}" width="{max(0, right - left):.1f}" '
             f'height="{_BOTTOM - _TOP}"><title>{format_seconds(group[0].seconds)}: '
             f"{format_size(max(s.used_bytes for s in group))} in use, "
-            f"{format_size(max(s.plain_bytes for s in group))} plainly, "
+            f"{format_size(max(s.plain_bytes for s in group))} without fullres, "
             f"{format_size(max(s.spilled_bytes for s in group))} spilled</title></rect>"
         )
     return (

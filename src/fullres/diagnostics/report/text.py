@@ -8,13 +8,13 @@ _LONGEST_FAILURE = 2000
 _BOTTLENECKS = {
     "kernels": "the kernels, which do the arithmetic",
     "host": "the host: Python took longer to hand out the work than the kernels took to do it",
-    "bus": "the bus, which copies between the GPU and RAM",
+    "bus": "the PCIe bus, which copies between the GPU and RAM",
     "disk": "the disk: a faster spill folder or more memory would help",
 }
 
 
 def was_short(report: ReportFields) -> bool:
-    """Tells whether fullres had to spill, recompute or tile anything."""
+    """Return whether fullres had to spill, recompute or tile anything."""
     return bool(report.ops_tiled or report.spilled_bytes or report.recomputed_bytes)
 
 
@@ -43,7 +43,8 @@ def _outcome(report: ReportFields) -> list[str]:
 def _work(report: ReportFields) -> list[str]:
     times, lines = report.times, []
     if report.plain_peak_bytes:
-        lines.append(f"  plainly    at least {format_size(report.plain_peak_bytes)}")
+        needed = format_size(report.plain_peak_bytes)
+        lines.append(f"  needs      at least {needed} without fullres")
     if report.slowdown and report.step_seconds:
         lines.append(
             f"  price      about {report.slowdown:.1f} times as long as with enough memory, at "
@@ -65,7 +66,7 @@ def _work(report: ReportFields) -> list[str]:
     amount = f"{format_size(report.tiled_bytes)} in " if report.tiled_bytes else ""
     ops = f"{sum(report.ops_tiled.values())} ops ({common}{more})" if common else "nothing"
     lines.append(f"  tiled      {amount}{ops}")
-    lines.append(f"  ran whole  {sum(op.calls for op in report.ops_whole)} large ops")
+    lines.append(f"  untiled    {sum(op.calls for op in report.ops_whole)} large ops")
     lines += [
         f"    {op.op} at {op.where}: {op.calls}x, up to {format_size(op.largest_bytes)}"
         for op in report.ops_whole[:_LISTED]
@@ -84,14 +85,14 @@ def _work(report: ReportFields) -> list[str]:
 
 
 def recomputed_bytes(report: ReportFields) -> int:
-    """Returns the total, which a report of version 0.1.0 gives only line by line."""
+    """Return the total, which a report of version 0.1.0 gives only line by line."""
     if report.recomputed_bytes is None:
         return sum(line.recomputed_bytes for line in report.lines)
     return report.recomputed_bytes
 
 
 def describe_spill_peaks(report: ReportFields) -> str:
-    """Says how much RAM and disk the spilled tensors took at most, or nothing if none."""
+    """Say how much RAM and disk the spilled tensors took at most, or nothing if none."""
     places = {"RAM": report.peak_host_bytes, "disk": report.peak_disk_bytes}
     used = [f"{format_size(nbytes)} of {place}" for place, nbytes in places.items() if nbytes]
     return f"up to {' and '.join(used)}" if used else ""

@@ -15,7 +15,7 @@ from .source import ImageSource
 
 
 def open_metaimage(path: Path) -> ImageSource:
-    """SimpleITK reads no box of a compressed file, so the pixels are taken from where they lie."""
+    """Open the pixels where they lie, since SimpleITK reads no box of a compressed file."""
     itk = library("SimpleITK", "metaimage", path)
     reader = itk.ImageFileReader()
     reader.SetImageIO("MetaImageIO")

@@ -23,7 +23,7 @@ _OPENING = threading.Lock()
 
 
 def open_picture(path: Path, choice: Choice) -> ImageSource:
-    """Pillow cuts colours to 8 bits and stretches other depths, so those go to other decoders."""
+    """Open a picture with Pillow, or with another decoder if Pillow would change its depth."""
     with _opened(path) as picture:
         kind, (width, height), bands = picture.format, picture.size, len(picture.getbands())
         if has_world_file(path) or (kind == "JPEG2000" and is_a_jpeg2000_map(path)):

@@ -41,7 +41,7 @@ class RawSource(ImageSource):
         reach = sum([(n - 1) * stride for n, stride in zip(self.shape, layout.strides)])
         most = path.stat().st_size * _BEST_RATIOS[codec]
         if all(shape) and layout.offset + reach + self.dtype.itemsize > most:
-            self.refuse_size()
+            self.reject_size()
         self.length: int | None = None  # of the stream, if it must hold only the pixels
         self._unpacked: dict[int, _UnpackedCopy] = {}  # by process
 

@@ -49,7 +49,7 @@ class ImageSource(ABC):
         if self.dtype.str[1:] not in _TYPES.split():
             raise ImageFileError(f"Cannot read {name}: a tensor cannot hold its type {self.dtype}.")
         if min(self.shape, default=0) < 0 or prod(self.shape) * self.dtype.itemsize > _ABSURD:
-            self.refuse_size()
+            self.reject_size()
         self.dtype = np.dtype(self.dtype.str)
         # The tensor is this array, reshaped to `image_shape` and then permuted by `order`.
         self.image_shape, self._order = self.shape, tuple[int, ...]()
@@ -96,15 +96,15 @@ class ImageSource(ABC):
     def check_unchanged(self, box: Box) -> None:
         for file in self.files_of(box):
             if not file.exists() or _stamp(file) != self._stamps[file]:
-                self.refuse_change()
+                self.reject_change()
 
-    def refuse_change(self) -> None:
+    def reject_change(self) -> None:
         raise ImageFileError(
             f"{self.name} was changed or removed after fullres.imread opened it, and its pixels "
             "are only read when they are needed. Leave it alone during the run, or read it again."
         )
 
-    def refuse_size(self) -> None:
+    def reject_size(self) -> None:
         size = format_size(abs(prod(self.shape)) * self.dtype.itemsize)
         raise ImageFileError(
             f"Cannot read {self.name}: its header claims the shape {self.shape}, or {size}, which "

@@ -135,17 +135,17 @@ class TiffSource(ImageSource):
         return segment[None]
 
     def _check(self, pages: list[_Page], sizes: dict[Path, int]) -> None:
-        """Refuse a file that lacks tiles, before the work begins."""
+        """Reject a file that lacks tiles, before the work begins."""
         nbytes = prod(map(min, self.segment, self.shape[-5:])) * self.dtype.itemsize
         for page in pages:
             if min(len(page.offsets), len(page.lengths)) < prod(self.counts):
-                self.refuse_size()
+                self.reject_size()
             if nbytes > max(64 * MIB, _BEST_RATIO * int(page.lengths.max())):
-                self.refuse_size()
+                self.reject_size()
             if (page.offsets + page.lengths).max() > sizes[page.path]:
                 raise EOFError("the file ends before its last tile")
         if prod(self.shape) != prod(self.image_shape):
-            self.refuse_size()
+            self.reject_size()
 
 
 def _pages(series: Any) -> list[_Page]:

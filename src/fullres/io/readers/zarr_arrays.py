@@ -83,6 +83,6 @@ class ZarrSource(ImageSource):
             # Removing a chunk changes the folder around it.
             nearest = next(filter(Path.exists, (file, *file.parents)))
             if self.opened < nearest.stat().st_mtime_ns <= time.time_ns():
-                self.refuse_change()
+                self.reject_change()
             if nearest != file:
                 self.warn_of_gap(self.array.fill_value)

@@ -18,7 +18,7 @@ from .occupants import more_than_an_image
 
 
 def check_target(path: Path, nbytes: int, shrinks: int) -> None:
-    """Refuse a path that cannot be written, or a disk that will not hold the file.
+    """Reject a path that cannot be written, or a disk that will not hold the file.
 
     Compression is not expected to make its `nbytes` more than `shrinks` times smaller.
     """
@@ -80,7 +80,7 @@ def _check_replaceable(path: Path) -> None:
 
 
 def check_writable(path: Path, files: list[Path]) -> None:
-    """Refuse to write `path` if one of these files or folders is read-only."""
+    """Raise an error about `path` if one of these files or folders is read-only."""
     by_effective_user = os.access in os.supports_effective_ids
     for each in files:
         # The mode counts too, since the system lets an administrator write to anything.

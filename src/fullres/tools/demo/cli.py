@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _save_pixels(image: str | None, destination: Path) -> tuple[int, int]:
-    """Returns the height and the width. The pixels themselves need not outlive this."""
+    """Return the height and the width. The pixels themselves need not outlive this."""
     # Imported here, so that the help and the other subcommands do not wait for them.
     import numpy as np
 

@@ -15,7 +15,7 @@ _DECODING_BYTES_PER_PIXEL = 16
 
 
 def generate(width: int = 1792, height: int = 1344) -> Pixels:
-    """Returns clouds with sharp contours, which like a photograph have detail at every scale."""
+    """Return clouds with sharp contours, which like a photograph have detail at every scale."""
     random = np.random.default_rng(0)
     channels = []
     for _ in range(3):
@@ -62,7 +62,7 @@ def _check_size(path: str, width: int, height: int) -> None:
 
 
 def _stretch(values: NDArray[np.floating]) -> Pixels:
-    """Maps the range in use onto 0-255, in place: a 16-bit file often holds only 12."""
+    """Map the range in use onto 0-255, in place: a 16-bit file often holds only 12."""
     finite = np.isfinite(values)
     values[~finite] = values.min(where=finite, initial=np.inf) if finite.any() else 0
     values -= values.min()

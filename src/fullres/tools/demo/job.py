@@ -61,5 +61,5 @@ def perform(job: DemoJob) -> DemoResult | Crash:
 
 
 def relative_difference(gradient: list[float], reference: list[float]) -> float:
-    """Returns |gradient - reference| / |reference|, over all weights at once."""
+    """Return |gradient - reference| / |reference|, over all weights at once."""
     return math.dist(gradient, reference) / (math.hypot(*reference) or 1)

@@ -30,13 +30,13 @@ class Sharpener(nn.Module):
 
 
 def new_model(device: torch.device, dtype: torch.dtype = torch.float32) -> Sharpener:
-    """Returns the network, with the same weights every time."""
+    """Return the network, with the same weights every time."""
     torch.manual_seed(0)
     return Sharpener().to(device, dtype)
 
 
 def loss_on(model: Sharpener, image: Tensor) -> Tensor:
-    """Returns the loss for an image of 1 x 3 x height x width bytes."""
+    """Return the loss for an image of 1 x 3 x height x width bytes."""
     weight = next(model.parameters())
     sharp = image.to(weight.device).to(weight.dtype) / 255
     blurred = functional.avg_pool2d(sharp, 5, stride=1, padding=2)

@@ -10,7 +10,7 @@ _FLOAT32_FLOOR = 1e-5  # a reordering can happen to change almost nothing
 
 
 def compare(plain: DemoResult | Crash, budgeted: DemoResult) -> tuple[str, bool]:
-    """Returns the text, and whether fullres kept its promises."""
+    """Return the text, and whether fullres kept its promises."""
     lines = [f"On {budgeted.device:<12}peak memory   time per step   last loss"]
     lines += [_row("plain PyTorch", plain), _row("fullres", budgeted), ""]
 

@@ -77,7 +77,7 @@ def _load(job: DemoJob) -> Tensor:
 
 
 def _warm_up(job: DemoJob, device: torch.device) -> None:
-    """Loads the libraries that a step needs, which belong to neither its memory nor its time."""
+    """Load the libraries that a step needs, which belong to neither its memory nor its time."""
     image = torch.zeros(1, 3, 32, 32, dtype=torch.uint8)
     with budget(device=device, spill_dir=job.spill_dir) if job.budget else nullcontext():
         model = new_model(device)
@@ -105,7 +105,7 @@ def _train(image: Tensor, device: torch.device, steps: int, peak: Peak) -> DemoR
 
 
 def _transposed_gradient(image: Tensor, device: torch.device) -> Tensor:
-    """Returns the gradient with image and kernels transposed, which only reorders the sums."""
+    """Return the gradient with image and kernels transposed, which only reorders the sums."""
     model = new_model(device)
     kernels = [weight for weight in model.parameters() if weight.ndim == 4]
     for kernel in kernels:

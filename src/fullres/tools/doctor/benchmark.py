@@ -1,4 +1,4 @@
-"""Checks each network's gradients, and times it plainly and in budgets that it does not fit."""
+"""Checks each network's gradients, and times it without fullres and in budgets that it exceeds."""
 
 import time
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ def _speed(
     report, timing = within("auto")
     held = report.plain_peak_bytes
     facts.update(plain_peak_bytes=held, plain_seconds=round(plain.later, 4), budgets=[])
-    yield Finding("  plainly", f"{format_size(held)} of tensors, {plain.later:.3f} s a step")
+    yield Finding("  no budget", f"{format_size(held)} of tensors, {plain.later:.3f} s a step")
     yield _judge(report, timing, plain, facts["budgets"])
     for share in _SHARES:
         yield _judge(*within(int(share * held)), plain, facts["budgets"])
@@ -107,7 +107,7 @@ def _loss(model: nn.Module, x: Tensor, device: torch.device) -> Tensor:
 
 
 def _time(model: nn.Module, x: Tensor, device: torch.device) -> _Timing:
-    """Runs the same step several times. No optimiser steps, so all gradients are comparable."""
+    """Run the same step several times. No optimiser steps, so all gradients are comparable."""
     seconds = []
     for _ in range(_STEPS):
         began = time.perf_counter()

@@ -67,7 +67,7 @@ def _checks(args: argparse.Namespace, spill: SpillDir) -> tuple[str, dict[str, C
 
 
 def _run(checks: dict[str, Check]) -> dict[str, Any]:
-    """Prints each finding as it comes, and returns the facts of all."""
+    """Print each finding as it comes, and return the facts of all."""
     problems: list[str] = []
     data: dict[str, Any] = {"problems": problems}
     for subject, check in checks.items():
@@ -82,7 +82,7 @@ def _run(checks: dict[str, Check]) -> dict[str, Any]:
 
 
 def _surviving(subject: str, check: Check) -> Iterator[Finding]:
-    """Turns a check's error into a finding, so that the other checks still run."""
+    """Turn a check's error into a finding, so that the other checks still run."""
     try:
         yield from check()
     except CHECK_ERRORS as error:

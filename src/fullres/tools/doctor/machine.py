@@ -1,4 +1,4 @@
-"""Checks the versions, the device, free memory, and the speed of the bus to a GPU."""
+"""Checks the versions, the device, free memory, and the speed of PCIe copies."""
 
 import platform
 import time
@@ -20,7 +20,7 @@ _COPIES = 5
 
 
 def choose_device(named: str | None) -> tuple[torch.device, str | None]:
-    """Returns the device to check, and the reason if that is the CPU in place of a GPU."""
+    """Return the device to check, and the reason if that is the CPU in place of a GPU."""
     if named != "cpu" and (problem := gpu_problem()):
         return parse_device("cpu"), problem
     return parse_device(named or ("cuda" if torch.cuda.is_available() else "cpu")), None
@@ -103,7 +103,7 @@ def _transfers(device: torch.device) -> Finding:
 
 
 def _copy_rate(destination: Tensor, source: Tensor, device: torch.device) -> float:
-    """Returns the best rate of several copies, since an idle bus takes a moment to speed up."""
+    """Return the best rate of several copies, since an idle link takes a moment to speed up."""
     fastest = float("inf")
     for _ in range(_COPIES):
         torch.cuda.synchronize(device)

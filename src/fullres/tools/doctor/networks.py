@@ -17,7 +17,7 @@ class Network(NamedTuple):
     smallest_side: int  # sides are multiples of this
 
     def shape(self, nbytes: int) -> tuple[int, ...]:
-        """Returns the input with which a plain step holds about `nbytes`."""
+        """Return the input with which a plain step holds about `nbytes`."""
         side = (nbytes / self.bytes_per_pixel / self.batch) ** (1 / self.axes)
         side = max(1, round(side / self.smallest_side)) * self.smallest_side
         return self.batch, self.channels, *[side] * self.axes

@@ -34,7 +34,7 @@ def examine(device: torch.device, spill_dir: Path) -> Iterator[Finding]:
 
 
 def judge_report(report: Report) -> Iterator[Finding]:
-    """Requires tiles and spills. A step that fitted would agree and prove nothing."""
+    """Require tiles and spills. A step that fitted would agree and prove nothing."""
     tiled = sum(report.ops_tiled.values())
     yield Finding("  tiled", f"{tiled} ops", is_problem=not tiled, facts={"ops_tiled": tiled})
     yield Finding(

@@ -40,11 +40,11 @@ class Child:
         self.facts: Callable[[], dict[str, Any]] = dict  # they are sent along with a failure
 
     def on_tensorflow(self, act: Callable[[Any], None]) -> None:
-        """Calls `act` once the program has imported TensorFlow, after a budget has hooked it."""
+        """Call `act` once the program has imported TensorFlow, after a budget has hooked it."""
         when_imported("tensorflow", lambda tf: act(tf) if hasattr(tf, "Variable") else None)
 
     def launch(self, faking_cuda: bool) -> None:
-        """Runs the program. It returns only if the program ends well before it is stopped."""
+        """Run the program. It returns only if the program ends well before it is stopped."""
         errors: list[BaseException] = []
 
         def crashed(kind: Any, error: BaseException, traceback: Any) -> None:
@@ -106,7 +106,7 @@ def main(folder: str) -> NoReturn:
 
 
 def _prepare_tensorflow(child: Child, folder: Path, seed: int, tf: Any) -> None:
-    """Guards the user's files, seeds every graph, and has the run start again at the first weight.
+    """Guard the user's files, seed every graph, and have the run start again at the first weight.
 
     An import says nothing, since many PyTorch programs import TensorFlow for their logs.
     """
@@ -142,7 +142,7 @@ def _keep_to_one_process(child: Child) -> None:
     iterate = DataLoader.__iter__
 
     def without_workers(loader: Any) -> Any:
-        """Loads in this process, since one batch is enough and workers would each load several."""
+        """Load in this process, since one batch is enough and workers would each load several."""
         if loader.worker_init_fn is None and not isinstance(loader.dataset, IterableDataset):
             loader.num_workers = loader.timeout = 0
         loader.pin_memory = False

@@ -147,7 +147,7 @@ def _answer(value: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _called_from_inside() -> bool:
-    """Tells whether the code that called our caller is PyTorch's or our own."""
+    """Return whether the code that called our caller is PyTorch's or our own."""
     frame = sys._getframe(2)
     while frame.f_code.co_name in _RELAYS and frame.f_back:
         frame = frame.f_back
@@ -163,7 +163,7 @@ def _is_cuda(device: Any) -> bool:
 
 
 def _as_on_a_gpu(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls `func`, adjusted where a CPU's choice of ops would hold other tensors than a GPU's."""
+    """Call `func`, adjusted where a CPU's choice of ops would hold other tensors than a GPU's."""
     if func is F.dropout and kwargs["training"] and not kwargs["inplace"] and 0 < kwargs["p"] < 1:
         return torch.native_dropout(args[0], kwargs["p"], True)[0]  # its mask is boolean
     if name == "scaled_dot_product_attention":  # with dropout, a CPU would store all the scores

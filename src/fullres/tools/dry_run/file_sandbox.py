@@ -33,7 +33,7 @@ _open, _os_open, _replace, _rmtree = io.open, os.open, os.replace, shutil.rmtree
 
 
 def remove_new_files(folder: Path) -> None:
-    """Removes what a dry run created. Its parent calls this, however the run ended."""
+    """Remove what a dry run created. Its parent calls this, however the run ended."""
     journal = folder / _JOURNAL
     for line in reversed(journal.read_text("utf-8").splitlines() if journal.exists() else []):
         with suppress(OSError, ValueError):
@@ -42,7 +42,7 @@ def remove_new_files(folder: Path) -> None:
 
 
 def routed(path: Any, mode: str) -> str:
-    """Returns the file that `open` gives in a dry run, for code that opens files from C."""
+    """Return the file that `open` gives in a dry run, for code that opens files from C."""
     with open(path, mode) as file:
         return os.fsdecode(file.name)
 
@@ -63,7 +63,7 @@ class FileSandbox:
         self._free = tuple(os.path.join(_resolved(path), "") for path in (*free, "/proc", "/sys"))
 
     def install(self) -> None:
-        """Replaces the file functions for good, since the process ends with the dry run."""
+        """Replace the file functions for good, since the process ends with the dry run."""
         torch: Any = import_module("torch")
         patched: Any = os
         builtins.open = io.open = self._open  # type: ignore[assignment]
@@ -109,7 +109,7 @@ class FileSandbox:
         return path not in self._new and not self._is_free(path) and os.path.lexists(path)
 
     def _note(self, path: str) -> None:
-        """Records a path as new, ahead of the call that may create it."""
+        """Record a path as new, ahead of the call that may create it."""
         if path not in self._new and not self._is_free(path) and not os.path.lexists(path):
             self._new.add(path)
             os.write(self._journal, json.dumps(path).encode() + b"\n")
@@ -123,7 +123,7 @@ class FileSandbox:
         return self._copies[path]
 
     def _route(self, file: Any, writes: bool, keeps: bool = True) -> Any:
-        """Returns the file to open in place of `file`."""
+        """Return the file to open in place of `file`."""
         if not isinstance(file, (str, bytes, os.PathLike)) or not (writes or self._copies):
             return file
         path = _resolved(file)
@@ -146,7 +146,7 @@ class FileSandbox:
         shutil.copystat(source, destination)
 
     def _changing_metadata(self, change: Callable[..., None]) -> Callable[..., None]:
-        """Leaves the user's files their modes and dates. Trainers resume from the newest one."""
+        """Leave the user's files their modes and dates. Trainers resume from the newest one."""
 
         @wraps(change)
         def guarded(path: Any, *args: Any, **kwargs: Any) -> None:
@@ -166,7 +166,7 @@ class FileSandbox:
         return guarded
 
     def _hard_linking(self, src: Any, dst: Any, **options: Any) -> None:
-        """Makes a copy, since a write through a second name would reach the user's file."""
+        """Make a copy, since a write through a second name would reach the user's file."""
         if os.path.lexists(dst) and _named(dst) not in self._removed:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(dst))
         shutil.copyfile(src, dst)
@@ -193,7 +193,7 @@ class FileSandbox:
         return diverted
 
     def _mapping(self, new: Callable[..., Any]) -> Callable[..., Any]:
-        """Maps a data set copy-on-write, and does not copy it. NumPy's default mode is writable."""
+        """Map a data set copy-on-write, and do not copy it. NumPy's default mode is writable."""
         signature = inspect.signature(new)
 
         @wraps(new)
@@ -284,7 +284,7 @@ class FileSandbox:
             self._removed.add(old)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Notes new files. Refuses what gets past the replacements, by an earlier import."""
+        """Note new files, and reject what gets past the replacements, by an earlier import."""
         if event == "open" and args[2] & _WRITING:
             paths = [_resolved(args[0])] if not isinstance(args[0], int) else []
             for path in paths:
@@ -302,11 +302,11 @@ class FileSandbox:
 
 
 def _resolved(path: Any) -> str:
-    """Returns the file that a write would reach."""
+    """Return the file that a write would reach."""
     return os.path.normcase(os.path.realpath(os.fsdecode(path)))
 
 
 def _named(path: Any) -> str:
-    """Returns the entry that a rename or a removal would reach: a link, and not its target."""
+    """Return the entry that a rename or a removal would reach: a link, and not its target."""
     folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
     return os.path.join(_resolved(folder), os.path.normcase(name))

@@ -59,7 +59,7 @@ class DryRuns:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """Yields a folder for all runs. A failure's output is shown only if it ends the command."""
+        """Yield a folder for all runs. A failure's output is shown only if it ends the command."""
         with tempfile.TemporaryDirectory(prefix="fullres-", ignore_cleanup_errors=True) as folder:
             self._folder = Path(folder)
             try:
@@ -70,7 +70,7 @@ class DryRuns:
                 raise
 
     def run(self, doing: str, entry: str, /, **options: Any) -> dict[str, Any]:
-        """Calls `entry` ("module:name") in a child, and returns what it hands to `Child.finish`."""
+        """Call `entry` ("module:name") in a child, and return what it hands to `Child.finish`."""
         print(f"fullres {self._name}: {doing}", file=sys.stderr, flush=True)
         while "framework" in (result := self._start(entry, options)):
             self.framework = result["framework"]

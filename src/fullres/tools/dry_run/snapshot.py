@@ -46,7 +46,7 @@ class Snapshot:
 
     @contextmanager
     def copying_on_write(self) -> Iterator[None]:
-        """Copies tensors ahead of writes. Enter it inside a budget, and restore outside."""
+        """Copy tensors ahead of writes. Enter it inside a budget, and restore outside."""
         with observing(self._copy_targets):
             yield
 

@@ -22,11 +22,12 @@ from .runs import PLAIN, FailedInFloat64, Way, too_large, verification
 def verify(
     model: nn.Module, step: Callable[[], object], *, tile: int | str | None = None
 ) -> Verification:
-    """Check that a step gives the same loss, gradients and buffers in tiles as it does plainly.
+    """Check that a step gives the same loss, gradients and buffers in tiles as without fullres.
 
-    The step runs three times from the present random state, in float64 if it can: twice plainly and
-    once with tiles forced. On a GPU, a fourth run swaps and recomputes whole tensors. The step must
-    fit plainly. The model, its gradients, optimisers and the random state are left as they were.
+    The step runs three times from the present random state, in float64 if it can: twice without
+    fullres and once with tiles forced. On a GPU, a fourth run swaps and recomputes untiled tensors.
+    The step must fit without fullres. The model, its gradients, optimisers and the random state are
+    left as they were.
 
     Args:
         model: The module whose gradients and buffers to compare. Others that run are compared too.
@@ -44,10 +45,10 @@ def verify(
     snapshot, first = Snapshot(), True
     device = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
 
-    def run(float64: bool, way: Way = "plainly", tile: int | None = None) -> Observed:
+    def run(float64: bool, way: Way = "without fullres", tile: int | None = None) -> Observed:
         nonlocal first
         may_narrow, first = first, False
-        recorder = StepRecorder("backward", _stop, float64, perturbed=way == "plainly again")
+        recorder = StepRecorder("backward", _stop, float64, perturbed=way == "again")
         budgeted = None if way in PLAIN else Budgeted(tile=tile, device=device)
         try:
             return _observe(model, step, snapshot, recorder, budgeted)
@@ -85,5 +86,5 @@ def _observe(
                 weights = torch.arange(loss.numel(), device=loss.device).cos().view(loss.shape)
                 loss.backward(weights.to(loss.dtype))
         observed = recorder.observed()
-        observed["remedies"] = tuple(budgeted.remedies()) if budgeted else ()
+        observed["remedies"] = tuple(budgeted.work()) if budgeted else ()
     return observed

@@ -1,6 +1,6 @@
 """The budget of a run that is compared with the plain one: it forces tiles, or swaps and replay.
 
-On a GPU, a real run mostly swaps whole tensors out, or drops them and computes them again. The
+On a GPU, a real run mostly swaps untiled tensors out, or drops them and computes them again. The
 small step of a verification would never run short of memory, so its tensors are evicted anyway.
 """
 
@@ -19,7 +19,7 @@ from ..dry_run.op_observer import observing, run
 _OPS_APART = 11  # This is a prime, so that evictions fall at other places in each repeated block.
 
 
-class Remedies(NamedTuple):
+class BudgetWork(NamedTuple):
     """What a budget did to a step."""
 
     ops_tiled: dict[str, int]
@@ -43,12 +43,12 @@ class Budgeted:
                 exits.enter_context(observing(self._after_evicting))
             yield self
 
-    def remedies(self) -> Remedies:
+    def work(self) -> BudgetWork:
         """Return what has been done so far. The budget must still be active."""
         report, engine = self._run.report(), Session.current.engine if Session.current else None
         on_gpu = engine is not None and engine.backend.is_asynchronous
         swapped, recomputed = report.swapped_bytes or 0, report.recomputed_bytes or 0
-        return Remedies(report.ops_tiled, swapped, recomputed, on_gpu)
+        return BudgetWork(report.ops_tiled, swapped, recomputed, on_gpu)
 
     def _after_evicting(self, call: OpCall) -> Any:
         in_backward = torch_private.backward_pass() >= 0
@@ -67,8 +67,8 @@ def _evict(session: Session, with_weights: bool) -> None:
             engine.router.enter_pressure()
             offloader.collect()
             weights = storages.state.values() if with_weights else ()
-            # The cheapest remedy for a small tensor is nearly always to drop it.
-            remedies = cycle([offloader.evict_now, offloader.swap_out])
+            # The cheapest strategy for a small tensor is nearly always to drop it.
+            strategies = cycle([offloader.evict_now, offloader.swap_out])
             for record in [*storages.activations.values(), *weights]:
                 if storages.can_move(record) and offloader.is_swappable(record):
-                    next(remedies)(record)
+                    next(strategies)(record)

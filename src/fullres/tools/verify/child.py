@@ -15,10 +15,10 @@ from .record import Observed, StepRecorder
 def observe(
     child: Child, float64: bool, perturbed: bool, options: dict[str, Any] | None, file: str
 ) -> NoReturn:
-    """Records the program's first step in `file`. With `options`, it runs under that budget."""
+    """Record the program's first step in `file`. With `options`, it runs under that budget."""
 
     def finish(observed: Observed) -> NoReturn:
-        observed["remedies"] = tuple(budgeted.remedies()) if budgeted else ()
+        observed["remedies"] = tuple(budgeted.work()) if budgeted else ()
         observed["faked_cuda"] = fake_cuda.used
         torch.save(observed, file)
         child.finish({})

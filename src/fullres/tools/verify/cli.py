@@ -1,4 +1,4 @@
-"""`fullres verify`: the first step of a program, plainly and in tiles."""
+"""`fullres verify`: the first step of a program, without fullres and in tiles."""
 
 import argparse
 from itertools import count
@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
     budget(**settings)  # refuses a bad device now, and not after two runs
     numbers = count()
 
-    def run(float64: bool, way: Way = "plainly", tile: int | None = None) -> "Observed":
+    def run(float64: bool, way: Way = "without fullres", tile: int | None = None) -> "Observed":
         number = next(numbers)
         file = folder / f"observed-{number}"
         try:
@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
                 f"{__package__}.child:observe",
                 seed=args.seed,
                 float64=float64,
-                perturbed=way == "plainly again",
+                perturbed=way == "again",
                 options=None if way in PLAIN else settings | {"tile": tile},
                 file=str(file),
             )
@@ -67,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
                 raise FailedInFloat64(facts["said"]) from None
             raise
         observed: Observed = torch.load(file, weights_only=True)
-        if way == "plainly" and dry_runs.framework == "tensorflow" and size is None:
+        if way == "without fullres" and dry_runs.framework == "tensorflow" and size is None:
             observed["largest_bytes"], observed["total_bytes"] = _sizes(dry_runs)
         return observed
 
@@ -78,7 +78,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _sizes(dry_runs: parent.DryRuns) -> tuple[int, int]:
-    """Returns the bytes of the largest result and of all, which TensorFlow's own run hides."""
+    """Return the bytes of the largest result and of all, which TensorFlow's own run hides."""
     try:
         entry = f"{estimate.__name__}.child:from_shapes"
         found = dry_runs.run("following the first step by its shapes", entry, wants_card=False)

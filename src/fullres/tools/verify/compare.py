@@ -8,7 +8,7 @@ from math import inf, isfinite
 import torch
 from torch import Tensor
 
-from .budgeted import Remedies
+from .budgeted import BudgetWork
 from .record import Observed
 from .result import Difference, Verdict, Verification
 
@@ -22,8 +22,8 @@ def judge(
     notes: list[str],
 ) -> Verification:  # fmt: skip
     budgeted = [tiled, swapped] if swapped else [tiled]
-    ops_tiled = Remedies(*tiled["remedies"]).ops_tiled
-    moved = Remedies(*swapped["remedies"]) if swapped else None
+    ops_tiled = BudgetWork(*tiled["remedies"]).ops_tiled
+    moved = BudgetWork(*swapped["remedies"]) if swapped else None
     trained = [*plain["tensors"]["gradients"].values()]
     dtype = max((t.real.dtype for t in trained), key=lambda d: torch.finfo(d).eps)
     eps = torch.finfo(dtype).eps
@@ -96,7 +96,7 @@ def judge(
 
 
 def _may_be_a_kink(beyond: list[Difference], ops: Iterable[str]) -> bool:
-    """Returns whether an op whose gradient jumps could explain these. It leaves the loss alone."""
+    """Return whether an op whose gradient jumps could explain these. It leaves the loss alone."""
     are_small = all(row.kind != "loss" and row.difference <= _LARGEST_JUMP for row in beyond)
     return are_small and any(map(_KINKED.search, ops))
 
@@ -118,7 +118,7 @@ def _compare(
 
 
 def _scale(want: Tensor, noise: float, largest: float, eps: float) -> float:
-    """Returns the size against which a tensor's errors are measured. Usually that is its norm.
+    """Return the size against which a tensor's errors are measured. Usually that is its norm.
 
     A tensor that is tiny beside the others may be a sum that cancels, as is the gradient of a bias
     in front of a norm. Its value is then only rounding, in proportion to the terms of the sum. Its
@@ -133,7 +133,7 @@ def _scale(want: Tensor, noise: float, largest: float, eps: float) -> float:
 
 
 def _error(got: Tensor | None, want: Tensor | None) -> float:
-    """Returns the norm of the difference, or infinity if the two cannot be compared."""
+    """Return the norm of the difference, or infinity if the two cannot be compared."""
     if got is None or want is None or got.shape != want.shape:
         return inf
     got, want = _wide(got), _wide(want)
@@ -151,7 +151,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _norm(tensor: Tensor) -> float:
-    """Returns the norm of the finite elements."""
+    """Return the norm of the finite elements."""
     return float(_wide(tensor).nan_to_num(0, 0, 0).norm())
 
 

@@ -24,7 +24,7 @@ def upcast(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def in_float64() -> Iterator[None]:
-    """Upcasts every op's operands, and makes casts to narrower floats do nothing.
+    """Upcast every op's operands, and make casts to narrower floats do nothing.
 
     The caller must upcast the weights that already exist, or autograd narrows their gradients.
     """

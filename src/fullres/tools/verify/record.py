@@ -23,7 +23,7 @@ class Observed(TypedDict):
     random_state: list[Tensor]
     largest_bytes: int  # of one op's result
     total_bytes: int
-    remedies: tuple[Any, ...]  # the fields of `Remedies`, or none in a plain run
+    remedies: tuple[Any, ...]  # the fields of `BudgetWork`, or none in a plain run
     faked_cuda: bool
 
 
@@ -61,7 +61,7 @@ class StepRecorder:
             yield
 
     def adopt(self, model: nn.Module, name: str | None = None) -> None:
-        """Prepares a module that has not run before, and records its tensors from now on."""
+        """Prepare a module that has not run before, and record its tensors from now on."""
         if id(model) in self._known:
             return
         self._known.update((id(module), module) for module in model.modules())
@@ -145,7 +145,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def perturb(values: Tensor) -> Tensor:
-    """Moves each element up or down by one rounding error, without drawing random numbers."""
+    """Move each element up or down by one rounding error, without drawing random numbers."""
     up = torch.arange(values.numel(), device=values.device).view(values.shape) * 40503 % 65537
     step = values * torch.finfo(values.dtype).eps
     return torch.empty_like(values).copy_(torch.where(up > 32768, values + step, values - step))

@@ -47,7 +47,7 @@ class Verification:
     same_random_stream: bool
     notes: tuple[str, ...]
     swapped_bytes: int | None = None
-    """This and `recomputed_bytes` describe the run on whole tensors, which only a GPU has."""
+    """This and `recomputed_bytes` describe the untiled run, which only a GPU has."""
     recomputed_bytes: int | None = None
 
     def __bool__(self) -> bool:
@@ -79,7 +79,7 @@ class Verification:
         rest = [("Ran", f"{ran}, in {self.dtype}.")]
         if self.swapped_bytes is not None and self.recomputed_bytes is not None:
             swapped, again = format_size(self.swapped_bytes), format_size(self.recomputed_bytes)
-            rest.append(("Also", f"On whole tensors, {swapped} swapped and {again} recomputed."))
+            rest.append(("Also", f"Untiled, {swapped} swapped and {again} recomputed."))
         rest.append(("Random", f"{stream} stream afterwards."))
         rest += [("Note", note) for note in self.notes]
         if self.verdict == "different":

@@ -4,18 +4,18 @@ from typing import Literal, Protocol
 
 from ...errors import FullresError, UsageError
 from ...sizes import MIB
-from .budgeted import Remedies
+from .budgeted import BudgetWork
 from .compare import judge
 from .record import Observed
 from .result import Verification
 
-Way = Literal["plainly", "plainly again", "in tiles", "with swapping"]
-PLAIN = "plainly", "plainly again"
+Way = Literal["without fullres", "again", "in tiles", "with swapping"]
+PLAIN = "without fullres", "again"
 
 
 class Runner(Protocol):
     def __call__(
-        self, float64: bool, way: Way = "plainly", tile: int | None = None
+        self, float64: bool, way: Way = "without fullres", tile: int | None = None
     ) -> Observed: ...
 
 
@@ -46,14 +46,14 @@ def verification(run: Runner, tile: int | None) -> Verification:
         raise UsageError("The step made no gradients, so there is nothing to compare.")
     if float64 and any(g.itemsize < 8 for g in plain["tensors"]["gradients"].values()):
         notes.append("The step chooses its own types. There, rounding can hide a small error.")
-    again = run(float64, "plainly again")
+    again = run(float64, "again")
     tile = tile or _tile_for(plain)
     tiled = run(float64, "in tiles", tile)
-    swapped = run(float64, "with swapping") if Remedies(*tiled["remedies"]).on_gpu else None
+    swapped = run(float64, "with swapping") if BudgetWork(*tiled["remedies"]).on_gpu else None
     return judge(plain, again, tiled, swapped, tile, notes)
 
 
 def _tile_for(plain: Observed) -> int:
-    """Returns a size that cuts the largest activation many times, but not into endless work."""
+    """Return a size that cuts the largest activation many times, but not into endless work."""
     wanted = max(plain["largest_bytes"] // 32, plain["total_bytes"] // 2048, 64)
     return min(1 << wanted.bit_length() - 1, 8 * MIB)
