@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -27,6 +28,21 @@ def test_help(subcommand):
 
 def test_version():
     assert fullres("--version") == (0, f"fullres {__version__}\n", [])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe as EINVAL")
+@pytest.mark.parametrize("arguments", ["explain log", "explain --json log", "--help", "--version"])
+def test_a_closed_pipe_ends_the_command_quietly(tmp_path, arguments):
+    (tmp_path / "log").write_text("Killed\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "fullres", *arguments.split()]
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(
+            command, stdout=pipe, stderr=subprocess.PIPE, cwd=tmp_path, env=buffered
+        )
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_no_subcommand_lists_them(capsys):

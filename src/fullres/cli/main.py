@@ -1,8 +1,10 @@
 """The `fullres` command: picks a subcommand, and turns our errors into one line."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -20,6 +22,7 @@ _SUBCOMMANDS = {
     "explain": ("..tools.explain.cli", "Say what ran out in an out-of-memory log, and what to do."),
 }
 _BAD_INPUT = 2  # as argparse and python have it
+_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,6 +50,27 @@ def _parser() -> _Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run_subcommand(argv)
+        finally:
+            with suppress(AttributeError, ValueError):  # a program may have closed or removed it
+                sys.stdout.flush()
+    except BrokenPipeError:
+        _discard_unwritten()
+        return _CLOSED_PIPE
+
+
+def _discard_unwritten() -> None:
+    """Points closed pipes at the null device, so that Python's last flush does not complain."""
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _run_subcommand(argv: Sequence[str] | None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.subcommand is None:
