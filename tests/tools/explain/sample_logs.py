@@ -84,10 +84,7 @@ SHM = no_figures("pytorch", "shared", "shared_memory")
 HOST = no_figures("pytorch", "host", "host_memory")
 LIMIT = no_figures("pytorch", None, "step_too_large")
 UNKNOWN = no_figures(None, None, "unknown")
-ARENA = (
-    "[ONNXRuntimeError] : 6 : RUNTIME_EXCEPTION : Status Message: bfc_arena.cc:376 "
-    "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 7340032"
-)
+CONSTANT = "InternalError: in order to run _EagerConst: Dst tensor is not initialized."
 
 SAMPLES = {
     "cuda": (raised(cuda()), FULL),
@@ -236,7 +233,6 @@ SAMPLES = {
         ),
         ("numpy", "host", "host_memory", 800_000_000, None),
     ),
-    "python": (raised("MemoryError"), no_figures("python", "host", "host_memory")),
     "kernel": (
         "[  71.5] Out of memory: Killed process 88 (python3) total-vm:900kB, anon-rss:800kB\n",
         KILLED,
@@ -272,29 +268,8 @@ SAMPLES = {
         ),
         on_gpu("unknown", requested=7 * MIB, capacity=None),
     ),
-    "onnx": (ARENA + "\n12 images left\n", on_gpu("unknown", None, 7 * MIB, None)),
-    "onnx on a gpu": (
-        "Using CUDAExecutionProvider, CPUExecutionProvider\n" + ARENA,
-        on_gpu("unknown", None, 7 * MIB, None),
-    ),
-    "onnx on a cpu": (
-        "Using CPUExecutionProvider\n" + ARENA,
-        (None, "host", "host_memory", 7 * MIB, None),
-    ),
-    "onnx cuda call": (
-        raised("onnxruntime.Fail: CUDA failure 2: out of memory ; GPU=0"),
-        no_figures(None, "device", "unknown"),
-    ),
-    "cupy": (
-        raised(
-            "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 7,340,032 bytes "
-            "(allocated so far: 1,000,000 bytes)."
-        ),
-        on_gpu("unknown", None, 7 * MIB, None),
-    ),
     "cufft": (raised("RuntimeError: cuFFT error: CUFFT_ALLOC_FAILED"), GPU),
     "cufft internal": (raised("RuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR"), GPU),
-    "bad allocation": (raised("torch.conv2d(x)\nRuntimeError: bad allocation"), HOST),
     "windows resources": (
         raised("OSError: [WinError 1450] Nicht genügend Systemressourcen"),
         KILLED,
@@ -337,6 +312,30 @@ SAMPLES = {
     "cpu build": (
         raised("AssertionError: Torch not compiled with CUDA enabled"),
         no_figures("pytorch", None, "not_memory"),
+    ),
+    "triton": (
+        raised("OutOfResources: out of resource: shared memory, Required: 98304, Hardware limit"),
+        no_figures(None, None, "not_memory"),
+    ),
+    "registers": (
+        raised("RuntimeError: CUDA error: too many resources requested for launch"),
+        no_figures("pytorch", None, "not_memory"),
+    ),
+    "mappings": (
+        raised("RuntimeError: unable to mmap 96 bytes from file </t>: Cannot allocate memory (12)"),
+        ("pytorch", "host", "host_memory", 96, None),
+    ),
+    "mapped checkpoint": (
+        raised(f"RuntimeError: unable to mmap {GIB} bytes from file <m>: Cannot allocate memory"),
+        ("pytorch", "host", "host_memory", GIB, None),
+    ),
+    "data set": (
+        pool(12 * GIB, MIB).replace("48.00MiB", "20.00GiB") + raised(CONSTANT),
+        on_gpu("unknown", "tensorflow", 20 * GIB),
+    ),
+    "batch on a full gpu": (
+        pool(12 * GIB, 12 * GIB) + raised(CONSTANT),
+        on_gpu("step_too_large", "tensorflow", 48 * MIB),
     ),
     "bug": (raised("NameError: name 'mask' is not defined"), no_figures(None, None, "not_memory")),
     "other error": (raised("RuntimeError: could not create a primitive"), UNKNOWN),

@@ -29,7 +29,10 @@ def test_the_budget_fits_in_what_the_process_could_have(name, budget):
 
 @pytest.mark.parametrize(
     "name",
-    ["taken", "shm file", "bus error", "numpy", "bug", "exabyte", "petabytes", "pinning", "onnx"],
+    [
+        *("taken", "shm file", "bus error", "numpy", "bug", "exabyte", "petabytes", "pinning"),
+        *("triton", "mappings", "mapped checkpoint"),
+    ],
 )
 def test_says_when_fullres_cannot_help(name):
     assert sample(name).command is None
@@ -40,6 +43,18 @@ def test_says_when_fullres_cannot_help(name):
 def test_hedges_where_the_log_never_says_out_of_memory(name):
     assert not sample(name).certain
     assert sample(name).command is None
+
+
+def test_a_data_set_that_was_passed_to_fit_is_told_from_a_batch():
+    assert "whole data set" in words(sample("data set"))
+    assert sample("data set").command is None
+    assert sample("batch on a full gpu").command.startswith("fullres run")
+
+
+def test_only_a_small_mapping_points_to_the_limit_on_their_number():
+    assert "max_map_count" in words(sample("mappings"))
+    assert not sample("mappings").certain
+    assert "max_map_count" not in words(sample("mapped checkpoint"))
 
 
 def test_jax_gets_the_way_across_and_no_command():

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from .diagnosis import Diagnosis, cap_binds
-from .failure import BEYOND_COUNTING, Failure, Kind
+from .diagnosis import cap_binds
+from .failure import BEYOND_COUNTING, Diagnosis, Failure, Kind
 from .scan import ScanResult
 from .suggest import PLACEHOLDER, budget_for, command_for
 from .wording import BY_KIND, CANNOT, TOOL_NOTES, Advice
@@ -25,7 +25,7 @@ _WITHOUT_BUDGETS = ("MPS", "XPU", "DirectML", "TPU")
 
 def advise(found: ScanResult, diagnosis: Diagnosis) -> Advice:
     failure = found.failure
-    name = failure.library or _NAMES.get(failure.framework or "", "The program")
+    name = _NAMES.get(failure.framework or "", "The program")
     if (failure.requested or 0) >= _ABSURD or failure.detail == BEYOND_COUNTING:
         advice = _for_kind(replace(failure, kind=Kind.ABSURD_SIZE), name)
     elif failure.kind is Kind.DEVICE_FULL:
@@ -34,12 +34,15 @@ def advise(found: ScanResult, diagnosis: Diagnosis) -> Advice:
         advice = _for_kind(failure, name)
     if failure.kind is Kind.WORKER_KILLED:
         advice = replace(advice, notes=_worker_notes(found))
-    if failure.remark:
-        advice = replace(advice, notes=(failure.remark, *advice.notes))
-    if failure.framework == "jax":
-        advice = replace(advice, notes=(_NOT_JAX, *advice.notes))
-    if failure.framework == "tensorflow" and advice.budget:
-        advice = replace(advice, notes=(_WHICH_TENSORFLOW, *advice.notes))
+    if failure.guessed and failure.kind.value.certain:
+        hedge = advice.headline.replace(" ran out", " probably ran out", 1)
+        advice = replace(advice, headline=f"{hedge} The log does not settle it.")
+    notes = [
+        _WHICH_TENSORFLOW if failure.framework == "tensorflow" and advice.budget else None,
+        _NOT_JAX if failure.framework == "jax" else None,
+        failure.remark,
+    ]
+    advice = replace(advice, notes=(*filter(None, notes), *advice.notes))
     return _with_command(advice, advice.budget, found) if advice.budget else advice
 
 
@@ -56,14 +59,11 @@ def _for_kind(failure: Failure, name: str) -> Advice:
         return replace(advice, step=step, typed="fullres doctor")
     if kind is Kind.INDEX_LIMIT and failure.backend in _WITHOUT_BUDGETS:
         return Advice(advice.headline, advice.why, _on_the_cpu(failure), budget="auto")
-    if kind is Kind.HOST_FULL and failure.library:
-        return replace(advice, step="Use a smaller input or batch.", budget=None)
     if kind is Kind.HOST_FULL and failure.framework == "tensorflow":
         note = "A budget does not shrink the shuffle, cache and prefetch buffers of tf.data."
         return replace(advice, notes=(note,))
     if kind is Kind.HOST_FULL and failure.framework != "pytorch":
-        step = "Lower the batch size, and the sizes of shuffle, cache and prefetch buffers."
-        return replace(advice, step=step, budget=None)
+        return replace(advice, step="Use a smaller input or batch.", budget=None)
     if kind is Kind.KERNEL_KILL and failure.detail == "pt_data_worker":
         return replace(BY_KIND[Kind.LOADER_FULL], headline=advice.headline)
     if kind is Kind.KERNEL_KILL:
@@ -96,7 +96,7 @@ def _worker_notes(found: ScanResult) -> tuple[str, ...]:
 
 def _on_the_cpu(failure: Failure) -> str:
     return (
-        f"Budgets apply to CUDA cards and the CPU, not to {failure.backend}. Lower the batch "
+        f"Budgets apply to CUDA GPUs and the CPU, not to {failure.backend}. Lower the batch "
         "size, or point the script at the CPU and run it under a budget:"
     )
 
@@ -104,47 +104,41 @@ def _on_the_cpu(failure: Failure) -> str:
 def _for_device(found: ScanResult, diagnosis: Diagnosis, name: str) -> Advice:
     failure = found.failure
     headline = f"{name} ran out of {'TPU' if failure.backend == 'TPU' else 'GPU'} memory."
-    if not diagnosis.certain:
-        headline = f"{name} was refused GPU memory, but the log does not show that this stopped it."
     if diagnosis.cause == "other_process":
         return _for_taken_gpu(failure, headline)
     why, notes = _device_reason(failure, diagnosis), _device_notes(found, diagnosis)
     if failure.framework not in _SERVED:
-        step = "Lower the batch size. If it is already 1, move to PyTorch to keep the resolution."
+        why += f" {CANNOT}: a budget covers only what PyTorch and TensorFlow allocate."
+        step = "Use a smaller input or batch, or the model's PyTorch version under a budget."
         return Advice(headline, why, step, notes=notes)
     if failure.backend in _WITHOUT_BUDGETS:
         return Advice(headline, why, _on_the_cpu(failure), budget="auto", notes=notes)
-    if diagnosis.cause == "fragmentation" and failure.framework == "tensorflow":
-        step = (
-            "Set the environment variable TF_GPU_ALLOCATOR=cuda_malloc_async. If it still fails, "
-            "run it under a budget:"
-        )
-        return Advice(headline, why, step, budget=budget_for(failure), notes=notes)
+    step = _UNDER_BUDGET
     if diagnosis.cause == "fragmentation":
-        variable = f"PYTORCH_{failure.backend}_ALLOC_CONF"
-        step = (
-            f"Set the environment variable {variable}=expandable_segments:True. On Windows, or "
-            "before PyTorch 2.1, use max_split_size_mb:128 as its value. If it still fails, "
-            "run it under a budget:"
-        )
-        return Advice(headline, why, step, budget=budget_for(failure), notes=notes)
-    return Advice(headline, why, _UNDER_BUDGET, budget=budget_for(failure), notes=notes)
+        setting = "TF_GPU_ALLOCATOR=cuda_malloc_async"
+        if failure.framework == "pytorch":
+            setting = (
+                f"PYTORCH_{failure.backend}_ALLOC_CONF=expandable_segments:True. On Windows, or "
+                "before PyTorch 2.1, use max_split_size_mb:128 as its value"
+            )
+        step = f"Set the environment variable {setting}. If it still fails, run it under a budget:"
+    return Advice(headline, why, step, budget=budget_for(failure), notes=notes)
 
 
 def _for_taken_gpu(failure: Failure, headline: str) -> Advice:
     if (failure.own_outside or 0) > (failure.outside or 0) / 2:
         return Advice(
             headline,
-            "Most of the card is held by this same process, but not by PyTorch. TensorFlow and JAX "
+            "Most of the GPU is held by this same process, but not by PyTorch. TensorFlow and JAX "
             f"take nearly all of it when they start. {CANNOT}: it cannot free their memory.",
-            "Find the other library and keep it off the card, or set the environment variables "
+            "Find the other library and keep it off the GPU, or set the environment variables "
             "TF_FORCE_GPU_ALLOW_GROWTH=true and XLA_PYTHON_CLIENT_PREALLOCATE=false.",
         )
     return Advice(
         headline,
-        "Over half of the card was taken by something else: another job, an old notebook kernel, "
-        f"or every rank using card 0. {CANNOT}: it cannot free another process's memory.",
-        "See what holds the card, then stop it or choose another card:",
+        "Over half of the GPU was taken by something else: another job, an old notebook kernel, "
+        f"or every rank using GPU 0. {CANNOT}: it cannot free another process's memory.",
+        "See what holds the GPU, then stop it or choose another GPU:",
         typed={"HIP": "rocm-smi --showpids", "XPU": "xpu-smi ps"}.get(
             failure.backend or "", "nvidia-smi"
         ),
@@ -160,7 +154,7 @@ def _device_reason(failure: Failure, diagnosis: Diagnosis) -> str:
     if cap_binds(failure):
         return (
             "The step needs more than the cap on this process (set_per_process_memory_fraction). "
-            "The card itself had room, so raising the cap may be enough."
+            "The GPU itself had room, so raising the cap may be enough."
         )
     if diagnosis.cause == "step_too_large":
         return "The step needs more memory than the device has."
@@ -169,11 +163,11 @@ def _device_reason(failure: Failure, diagnosis: Diagnosis) -> str:
     if failure.outside and failure.capacity:
         return (
             f"Probably the step is too large, but {failure.outside / failure.capacity:.0%} of the "
-            "card was in use elsewhere: by the desktop, another process or the CUDA context."
+            "GPU was in use elsewhere: by the desktop, another process or the CUDA context."
         )
     return (
         "The log has too few figures to be sure. Usually the step is too large; nvidia-smi shows "
-        "whether another process holds the card."
+        "whether another process holds the GPU."
     )
 
 
@@ -185,11 +179,11 @@ def _device_notes(found: ScanResult, diagnosis: Diagnosis) -> tuple[str, ...]:
             notes.append("The request is small: it was the last straw, not the cause.")
         elif capacity and requested > 4 * capacity and failure.backend != "TPU":
             notes.append(
-                "This one tensor is many times the size of the card. Check its shape for an "
+                "This one tensor is many times the size of the GPU. Check its shape for an "
                 "accidental broadcast or an oversized input."
             )
     if failure.backend == "CUDA" and capacity and (failure.held or 0) > capacity:
-        notes.append("More was held than the card has: Windows lent it host memory, which is slow.")
+        notes.append("More was held than the GPU has: Windows lent it host memory, which is slow.")
     if failure.framework == "pytorch" and found.site.in_evaluation:
         notes.append("It failed during evaluation. Check that this runs under torch.no_grad().")
     elif failure.framework == "pytorch" and diagnosis.cause != "fragmentation":

@@ -6,8 +6,8 @@ from typing import IO, Any
 
 from ...errors import UsageError
 from .advice import advise
-from .diagnosis import Cause, diagnose
-from .failure import Framework, Memory
+from .diagnosis import diagnose
+from .failure import Cause, Framework, Memory
 from .read import blocks
 from .render import render
 from .scan import ScanResult, scan

@@ -1,61 +1,14 @@
 """Decides from a failure's figures which memory ran out, and why."""
 
-from typing import Literal, NamedTuple
+from dataclasses import replace
 
-from .failure import Failure, Kind, Memory, Weight
-
-Cause = Literal[
-    "step_too_large",
-    "fragmentation",
-    "other_process",
-    "host_memory",
-    "shared_memory",
-    "ragged_batch",
-    "not_memory",
-    "unknown",
-]
-
-
-class Diagnosis(NamedTuple):
-    memory: Memory | None
-    cause: Cause
-    certain: bool  # whether the log itself settles `memory`
-
-
-_BY_KIND = {
-    Kind.BUDGET_TOO_SMALL: Diagnosis(None, "step_too_large", True),
-    Kind.ARENA_FULL: Diagnosis("device", "unknown", False),
-    Kind.INDEX_LIMIT: Diagnosis(None, "step_too_large", True),
-    Kind.ABSURD_SIZE: Diagnosis(None, "unknown", False),
-    Kind.WRONG_BUILD: Diagnosis(None, "not_memory", True),
-    Kind.LIBRARY_FAILED: Diagnosis("device", "unknown", False),
-    Kind.ILLEGAL_ACCESS: Diagnosis(None, "unknown", False),
-    Kind.HOST_FULL: Diagnosis("host", "host_memory", True),
-    Kind.LOADER_FULL: Diagnosis("host", "host_memory", True),
-    Kind.PINNING_FAILED: Diagnosis("host", "host_memory", False),
-    Kind.ARRAY_TOO_LARGE: Diagnosis("host", "host_memory", True),
-    Kind.COMMIT_LIMIT: Diagnosis("host", "host_memory", True),
-    Kind.KERNEL_KILL: Diagnosis("host", "host_memory", True),
-    Kind.JOB_LIMIT: Diagnosis("host", "host_memory", True),
-    Kind.KILLED: Diagnosis("host", "host_memory", False),
-    Kind.WORKER_KILLED: Diagnosis("host", "host_memory", False),
-    Kind.SHM_FULL: Diagnosis("shared", "shared_memory", True),
-    Kind.BUS_ERROR: Diagnosis("shared", "shared_memory", False),
-    Kind.RAGGED_BATCH: Diagnosis(None, "ragged_batch", True),
-    Kind.BATCH_OF_ONE: Diagnosis(None, "not_memory", False),
-    Kind.DEVICE_ASSERT: Diagnosis(None, "not_memory", True),
-    Kind.UNREAD_MEMORY_ERROR: Diagnosis(None, "unknown", False),
-    Kind.BUG: Diagnosis(None, "not_memory", False),
-    Kind.OTHER_ERROR: Diagnosis(None, "unknown", False),
-    Kind.WARNING_ONLY: Diagnosis(None, "not_memory", True),
-    Kind.NO_ERROR: Diagnosis(None, "unknown", False),
-}
+from .failure import Cause, Diagnosis, Failure, Kind
 
 
 def diagnose(failure: Failure) -> Diagnosis:
-    if failure.kind is Kind.DEVICE_FULL:
-        return Diagnosis("device", _device_cause(failure), failure.weight > Weight.VAGUE)
-    return _BY_KIND[failure.kind]
+    usual: Diagnosis = failure.kind.value
+    cause = _device_cause(failure) if failure.kind is Kind.DEVICE_FULL else usual.cause
+    return replace(usual, cause=cause, certain=usual.certain and not failure.guessed)
 
 
 def cap_binds(failure: Failure) -> bool:

@@ -6,6 +6,16 @@ from typing import Literal
 
 Framework = Literal["pytorch", "tensorflow", "jax", "numpy", "python", "os"]
 Memory = Literal["device", "host", "shared"]
+Cause = Literal[
+    "step_too_large",
+    "fragmentation",
+    "other_process",
+    "host_memory",
+    "shared_memory",
+    "ragged_batch",
+    "not_memory",
+    "unknown",
+]
 BEYOND_COUNTING = "more than 1 EB"  # what PyTorch prints in place of the size of such a request
 
 
@@ -19,39 +29,50 @@ class Weight(IntEnum):
     VAGUE = auto()  # speaks of memory, in no known format
     SYMPTOM = auto()  # a later message may give the reason
     LOGGED = auto()  # an allocation failed, but the program may have caught that
+    RAISED = auto()  # an allocation failed for good, in a library that has no template
     FATAL = auto()
+
+
+@dataclass(frozen=True, eq=False)  # Kinds with equal values would be aliases.
+class Diagnosis:
+    memory: Memory | None
+    cause: Cause
+    certain: bool  # whether the log itself settles `memory`
 
 
 class Kind(Enum):
     """What happened, at the level of detail at which the advice differs."""
 
-    DEVICE_FULL = auto()
-    BUDGET_TOO_SMALL = auto()
-    ARENA_FULL = auto()
-    INDEX_LIMIT = auto()
-    ABSURD_SIZE = auto()
-    WRONG_BUILD = auto()
-    LIBRARY_FAILED = auto()
-    ILLEGAL_ACCESS = auto()
-    HOST_FULL = auto()
-    LOADER_FULL = auto()
-    PINNING_FAILED = auto()
-    ARRAY_TOO_LARGE = auto()
-    COMMIT_LIMIT = auto()
-    KERNEL_KILL = auto()
-    JOB_LIMIT = auto()
-    KILLED = auto()
-    WORKER_KILLED = auto()
-    SHM_FULL = auto()
-    BUS_ERROR = auto()
-    RAGGED_BATCH = auto()
-    BATCH_OF_ONE = auto()
-    DEVICE_ASSERT = auto()
-    UNREAD_MEMORY_ERROR = auto()
-    BUG = auto()
-    OTHER_ERROR = auto()
-    WARNING_ONLY = auto()
-    NO_ERROR = auto()
+    DEVICE_FULL = Diagnosis("device", "unknown", True)
+    WHOLE_DATA_SET = Diagnosis("device", "unknown", True)
+    BUDGET_TOO_SMALL = Diagnosis(None, "step_too_large", True)
+    INDEX_LIMIT = Diagnosis(None, "step_too_large", True)
+    ABSURD_SIZE = Diagnosis(None, "unknown", False)
+    KERNEL_TOO_LARGE = Diagnosis(None, "not_memory", True)
+    WRONG_BUILD = Diagnosis(None, "not_memory", True)
+    LIBRARY_FAILED = Diagnosis("device", "unknown", False)
+    ILLEGAL_ACCESS = Diagnosis(None, "unknown", False)
+    HOST_FULL = Diagnosis("host", "host_memory", True)
+    LOADER_FULL = Diagnosis("host", "host_memory", True)
+    PINNING_FAILED = Diagnosis("host", "host_memory", False)
+    ARRAY_TOO_LARGE = Diagnosis("host", "host_memory", True)
+    TOO_MANY_MAPPINGS = Diagnosis("host", "host_memory", False)
+    MAPPING_TOO_LARGE = Diagnosis("host", "host_memory", True)
+    COMMIT_LIMIT = Diagnosis("host", "host_memory", True)
+    KERNEL_KILL = Diagnosis("host", "host_memory", True)
+    JOB_LIMIT = Diagnosis("host", "host_memory", True)
+    KILLED = Diagnosis("host", "host_memory", False)
+    WORKER_KILLED = Diagnosis("host", "host_memory", False)
+    SHM_FULL = Diagnosis("shared", "shared_memory", True)
+    BUS_ERROR = Diagnosis("shared", "shared_memory", False)
+    RAGGED_BATCH = Diagnosis(None, "ragged_batch", True)
+    BATCH_OF_ONE = Diagnosis(None, "not_memory", False)
+    DEVICE_ASSERT = Diagnosis(None, "not_memory", True)
+    UNREAD_MEMORY_ERROR = Diagnosis(None, "unknown", False)
+    BUG = Diagnosis(None, "not_memory", False)
+    OTHER_ERROR = Diagnosis(None, "unknown", False)
+    WARNING_ONLY = Diagnosis(None, "not_memory", True)
+    NO_ERROR = Diagnosis(None, "unknown", False)
 
 
 @dataclass(frozen=True)
@@ -62,7 +83,7 @@ class Failure:
     weight: Weight = Weight.FATAL
     framework: Framework | None = None
     backend: str | None = None  # CUDA, HIP, XPU, MPS, DirectML or TPU
-    library: str | None = None  # what allocated, where that is not a framework
+    guessed: bool = False  # the message does not settle which memory, or that it ended the run
     requested: int | None = None
     shape: tuple[int, ...] | None = None
     dtype: str | None = None

@@ -2,7 +2,10 @@
 
 import html
 import re
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 _JSON_SIGNS = ("\\u001b", '\\n"', 'File \\"')
 _JSON_ESCAPE = re.compile(r'\\(u[0-9a-fA-F]{4}|[nrtb"\\/])')
@@ -99,11 +102,16 @@ class Passage:
             has_ranks=bool(_RANK.search(block)),
         )
 
-    def split_lines(self, position: int) -> tuple[str, str]:
+    @cached_property
+    def _word_starts(self) -> tuple[list[int], list[int]]:
+        """Returns where each word starts in the squeezed text, and in the lines."""
+        spans = [word.span() for word in re.finditer(r"[^\s\ufffd]+", self.lines)]
+        lengths = accumulate((end - start for start, end in spans), initial=0)
+        return list(lengths), [*(start for start, _ in spans), len(self.lines)]
+
+    def split_lines(self, position: int, length: int) -> tuple[str, str]:
         """Returns the readable text before and after a position in the squeezed text."""
-        for word in re.finditer(r"[^\s\ufffd]+", self.lines):
-            if position < len(word[0]):
-                cut = word.start() + position
-                return self.lines[:cut], self.lines[cut:]
-            position -= len(word[0])
-        return self.lines, ""
+        squeezed, readable = self._word_starts
+        word = bisect_right(squeezed, position) - 1
+        cut = readable[word] + position - squeezed[word]
+        return self.lines[max(0, cut - length) : cut], self.lines[cut : cut + length]

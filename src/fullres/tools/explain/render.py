@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from ...sizes import format_size
-from .failure import Failure, Kind
+from .failure import Failure
 from .wording import Advice
 
 _WIDTH, _LABEL = 79, 11
@@ -41,7 +41,7 @@ def _figures(failure: Failure) -> Iterator[tuple[str, str]]:
         yield "Asked for", ", ".join(filter(None, [_size(failure.requested), shape]))
     elif shape:
         yield "Asked for", shape
-    on_device = failure.kind is Kind.DEVICE_FULL
+    on_device = failure.kind.value.memory == "device"
     is_pool = failure.cap == failure.capacity
     rows = [
         ("Held", failure.held, " in tensors" if on_device else " resident"),

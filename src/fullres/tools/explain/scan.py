@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from .failure import Failure, Kind, Weight
 from .normalise import Passage, squeeze
@@ -12,20 +13,11 @@ from .traceback import ErrorSite, find_site
 _BEFORE, _AFTER = 1 << 15, 1 << 13
 _SAME_LINE = 200  # characters: Python prints a `raise` line, and then the error's class
 # Cleaning and matching cost far more than reading, so blocks with none of these are passed over.
-_CUES = (
-    "error",
-    "alloc",
-    "kill",
-    "oom",
-    "of memory",
-    "inuse",
-    "exit",
-    "assert",
-    "abort",
-    "crash",
-    "abrupt",
-)
-_GPU_CUES = ("totalmemory", "total memory", "devicememorysize")
+_CUES: tuple[str, ...]
+_CUES = ("error", "alloc", "kill", "oom", "inuse", "exit", "assert", "abort", "crash", "abrupt")
+_CUES += ("out of", "enough", "insufficient", "totalmemory", "total memory", "devicememorysize")
+_SAME_MESSAGE = 60  # characters on either side of a template's match
+_MOST_MATCHES = 100  # of a generic pattern in one block
 _TOOLS = ("deeplabcut", "dannce", "object_detection", "detectron2", "nnunet")
 
 
@@ -45,8 +37,8 @@ def scan(blocks: Iterator[str]) -> ScanResult:
         best = max(found, key=lambda each: (each[0].weight, -each[1]), default=None)
         if best and best[0].weight > result.failure.weight:
             failure, failure_at = best
-            before, after = passage.split_lines(failure_at)
-            before, after = before[-_BEFORE:], after[:_AFTER]
+            before, after = passage.split_lines(failure_at, _BEFORE)
+            after = after[:_AFTER]
             nearby = squeeze(before + after).lower()
             tools = tuple(tool for tool in _TOOLS if tool in nearby)
             site, earlier = find_site(before, after), _earlier_error(found, failure_at)
@@ -72,7 +64,7 @@ def _passages(blocks: Iterator[str]) -> Iterator[Passage]:
         lower = (block + following[:_AFTER]).lower()
         # Errors gather at the end of a log, so its last full block needs no cue.
         near_end = len(following) < len(block) // 2
-        if near_end or any(cue in lower for cue in _CUES + _GPU_CUES):
+        if near_end or any(cue in lower for cue in _CUES):
             yield Passage.around(before, block, following[:_AFTER])
         before, block = block[-_BEFORE:], following
     yield Passage.around(before, block, "")
@@ -80,19 +72,26 @@ def _passages(blocks: Iterator[str]) -> Iterator[Passage]:
 
 def _failures(passage: Passage) -> Iterator[tuple[Failure, int]]:
     """Yields the messages that start in the passage's block, and where in its squeezed text."""
-    for template in TEMPLATES:
+    taken: list[range] = []
+    lower = passage.squeezed.lower()
+    for template in sorted(TEMPLATES, key=lambda each: each.generic):
         if template.by_line:
             start, end = passage.lines_span
             match = template.pattern.search(passage.lines, start)
             if match and match.start() < end:
                 position = len(squeeze(passage.lines[: match.start()]))
-                yield template.read(Hit(match, passage.squeezed, position, passage.lines)), position
+                yield template.read(Hit(match, passage, position)), position
             continue
         start, end = passage.span
-        for match in template.pattern.finditer(passage.squeezed, start):
+        matches = template.pattern.finditer(lower if template.generic else passage.squeezed, start)
+        for match in islice(matches, _MOST_MATCHES if template.generic else None):
             if match.start() >= end:
                 break
-            failure = template.read(Hit(match, passage.squeezed, match.start(), passage.lines))
+            if template.generic and any(match.start() in span for span in taken):
+                continue
+            failure = template.read(Hit(match, passage, match.start()))
+            if not template.generic and failure.weight is not Weight.VAGUE:
+                taken.append(range(match.start() - _SAME_MESSAGE, match.end() + _SAME_MESSAGE))
             yield failure, match.start()
             if failure.weight is Weight.FATAL:
                 break

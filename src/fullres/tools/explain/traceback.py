@@ -55,6 +55,13 @@ def find_site(before: str, after: str) -> ErrorSite:
     )
 
 
+def innermost_package(before: str) -> str:
+    """Returns the installed package of the last frame, or "" if that frame is not in one."""
+    paths = [frame.path for frame in _frames(before.replace("\n", ""))]
+    parts = _INSTALLED.split(paths[-1]) if paths else []
+    return re.split(r"[\\/.]", parts[-1])[0] if parts[1:] else ""
+
+
 def _frames(text: str) -> list[_Frame]:
     return [_Frame(*found) for found in _FRAME.findall(text)]
 

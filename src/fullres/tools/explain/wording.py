@@ -26,10 +26,29 @@ BY_KIND = {
         "Something that cannot be tiled or spilled did not fit in the budget.",
         "Read the BudgetError: it names the op, your line and a budget that would do.",
     ),
-    Kind.ARENA_FULL: Advice(
-        "{name} ran out of memory. The log does not say whether it was the GPU's or the host's.",
-        f"Its allocator prints the same words for both. {CANNOT}: it runs PyTorch and TensorFlow.",
-        "Use a smaller input or batch, or run the PyTorch model that this one was exported from.",
+    Kind.WHOLE_DATA_SET: Advice(
+        "TensorFlow ran out of GPU memory while it copied a whole array there.",
+        "Arrays that are passed to fit, predict or from_tensor_slices go to the GPU in one piece. "
+        "So this is probably the whole data set, and a smaller batch_size changes nothing.",
+        "Pass batches, from a keras.utils.Sequence or from a tf.data.Dataset that is made inside "
+        "`with tf.device('CPU'):`. That needs no budget.",
+    ),
+    Kind.KERNEL_TOO_LARGE: Advice(
+        "This is not a lack of memory: a kernel was built for a larger kind of GPU.",
+        "It needs more on-chip shared memory, registers or threads than one block has here. "
+        f"That is neither VRAM nor /dev/shm, and {CANNOT}.",
+        "Lower the kernel's block size or num_stages, or turn it off (attn_implementation='sdpa').",
+    ),
+    Kind.TOO_MANY_MAPPINGS: Advice(
+        "Linux refused a small memory mapping, probably because the process has too many.",
+        "Each tensor from a loader worker is one mapping for as long as it is kept, and the usual "
+        f"limit is 65,530. A larger /dev/shm changes nothing, and {CANNOT}.",
+        "Keep .clone() of what you keep from a batch, or raise the limit (vm.max_map_count).",
+    ),
+    Kind.MAPPING_TOO_LARGE: Advice(
+        "Linux refused to map a large file into host memory.",
+        f"It is larger than RAM and swap together, or than ulimit -v allows. {CANNOT} with that.",
+        "Add swap, ask for more memory, or split the file (a checkpoint, into shards).",
     ),
     Kind.INDEX_LIMIT: Advice(
         "One tensor is too large for a GPU kernel, however much memory is free.",
@@ -51,22 +70,22 @@ BY_KIND = {
         "Install a build that supports the GPU, and update the driver.",
     ),
     Kind.PINNING_FAILED: Advice(
-        "The data loader could not pin a batch, probably for lack of host memory (RAM).",
+        "Pinning memory for a copy failed, probably for lack of host memory (RAM).",
         "CUDA says 'out of memory' for pinned host memory too, and Windows and WSL allow less of "
-        f"it than there is RAM. {CANNOT}: a budget does not cover the data loader.",
-        "Set pin_memory=False, or lower num_workers and prefetch_factor.",
-        notes=("The pinning thread also needs some memory on GPU 0. See if that one is full.",),
+        f"it than there is RAM. {CANNOT}: a budget does not cover it.",
+        "Copy less at a time. In a DataLoader, set pin_memory=False or lower num_workers.",
+        notes=("Pinning also needs some memory on GPU 0. See if that one is full.",),
     ),
     Kind.LIBRARY_FAILED: Advice(
         "This may be GPU memory, but the log does not say so.",
         "A GPU library gave up ({detail}). It does that when it has no room for a workspace, and "
-        "also when the driver, the library and the card do not match.",
+        "also when the driver, the library and the GPU do not match.",
         "Run once with a much smaller input. If that fails too, it is the installation.",
     ),
     Kind.ILLEGAL_ACCESS: Advice(
         "A GPU kernel touched memory that is not its own. This is probably not a lack of memory.",
         "The usual reasons are a bad index or a custom op. It can also come from a tensor of more "
-        "than 2**31 elements, or from a nearly full card.",
+        "than 2**31 elements, or from a nearly full GPU.",
         "Run once with the environment variable CUDA_LAUNCH_BLOCKING=1, so that the traceback "
         "names the op at fault.",
     ),
@@ -84,8 +103,8 @@ BY_KIND = {
     ),
     Kind.ARRAY_TOO_LARGE: Advice(
         "The program ran out of host memory (RAM), not GPU memory.",
-        f"It asked for more than the system had left. {CANNOT}: a budget covers PyTorch's "
-        "tensors, not NumPy arrays or other Python objects.",
+        f"It asked for more than the system had left. {CANNOT}: a budget covers the "
+        "tensors of PyTorch and TensorFlow, not NumPy's arrays or another library's.",
         "Load the data in pieces, or map it from a file with numpy.memmap.",
     ),
     Kind.COMMIT_LIMIT: Advice(
@@ -159,7 +178,7 @@ BY_KIND = {
     ),
     Kind.UNREAD_MEMORY_ERROR: Advice(
         "The log speaks of running out of memory, but not in a format that fullres knows.",
-        "It does not say which memory, or how much.",
+        "It does not say which memory. A budget can help only if PyTorch or TensorFlow asked.",
         "Run again and watch nvidia-smi and the system's memory monitor, to see which one fills.",
     ),
     Kind.BUG: Advice(

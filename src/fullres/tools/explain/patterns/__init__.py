@@ -1,13 +1,4 @@
 """The messages that frameworks and systems print. Importing a module registers its messages."""
 
-from . import (  # noqa: F401
-    gpu_libraries,
-    host,
-    onnx_runtime,
-    pytorch,
-    sizes,
-    tensorflow,
-    unknown,
-    workers,
-    xla,
-)
+# ruff: noqa: F401
+from . import generic, gpu_libraries, host, pytorch, sizes, tensorflow, unknown, workers, xla

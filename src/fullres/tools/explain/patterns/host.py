@@ -1,18 +1,7 @@
 """Host memory: NumPy, Python, the Linux kernel, Windows, schedulers and shells."""
 
 from ..failure import Failure, Kind, Weight
-from .registry import (
-    DTYPE,
-    SHAPE,
-    SIZE,
-    Hit,
-    array_bytes,
-    fixed,
-    message,
-    size_in,
-    to_bytes,
-    to_shape,
-)
+from .registry import DTYPE, SHAPE, SIZE, Hit, array_bytes, fixed, message, size_in, to_shape
 
 
 @message(
@@ -20,13 +9,13 @@ from .registry import (
     rf"(?:and data type {DTYPE})?"
 )
 def _numpy(hit: Hit) -> Failure:
-    printed, numbers, dtype = hit.match.groups()
+    _, numbers, dtype = hit.match.groups()
     shape = to_shape(numbers)
     exact = array_bytes(shape, dtype) if dtype else None
     return Failure(
         Kind.ARRAY_TOO_LARGE,
         framework="numpy",
-        requested=exact or (to_bytes(printed) if printed else None),
+        requested=exact or size_in(hit.match[0], SIZE + "for"),
         shape=shape,
         dtype=dtype,
     )
@@ -47,24 +36,6 @@ def _kernel(hit: Hit) -> Failure:
 @message(r"WinError 1450", r"WinError 8\]", r"exit code -1073741523")  # the last is 0xC000012D
 def _commit_limit(hit: Hit) -> Failure:
     return Failure(Kind.COMMIT_LIMIT, framework=hit.framework() or "os")
-
-
-@message(r"MemoryError(?<!\wMemoryError)(?::? *$|: [^U\n]| +[A-Z\[])", by_line=True)
-@message(r"std::bad_alloc", r"\[Errno 12\]", r"\(-4: Insufficient memory\)")
-@message(r"DFTI ERROR: Not enough memory", r"OpenBLAS error: Memory allocation still failed")
-def _python(hit: Hit) -> Failure:
-    requested = size_in(hit.text[hit.position :][:100], rf"Failed to allocate {SIZE}")  # OpenCV
-    return Failure(Kind.ARRAY_TOO_LARGE, Weight.SYMPTOM, "python", requested=requested)
-
-
-# Microsoft's C++ library words `std::bad_alloc` like this.
-@message(r"RuntimeError: bad allocation", r"Status Message: bad allocation")
-def _windows_runtime(hit: Hit) -> Failure:
-    if "onnxruntime" in hit.before(1000).lower():
-        return Failure(Kind.HOST_FULL, library="ONNX Runtime")
-    if framework := hit.framework():
-        return Failure(Kind.HOST_FULL, framework=framework)
-    return Failure(Kind.ARRAY_TOO_LARGE, framework="python")
 
 
 fixed(

@@ -3,13 +3,16 @@
 from ..failure import BEYOND_COUNTING, Failure, Kind, Weight
 from .registry import SIZE, Hit, fixed, message, size_in, to_bytes
 
+_OWN_LIMIT = "The limit is this process's own per_process_memory_fraction."
+
 
 def _weight(hit: Hit) -> Weight:
     # Batch size finders catch the error and print its text, without the name of its class.
-    before = hit.before(40)
+    before = hit.before(40) + hit.match[0]
     return Weight.FATAL if "Error" in before or "Exception" in before else Weight.LOGGED
 
 
+@message(r"(CUDA) out of memory\. Allocation was preemptively rejected")
 @message(*(rf"({name}) out of memory\.? Tried to allocate" for name in ("CUDA", "HIP", "XPU")))
 def _caching_allocator(hit: Hit) -> Failure:
     if "Planfailedwith" in hit.before(60):  # cuDNN goes on to its next plan
@@ -30,7 +33,7 @@ def _caching_allocator(hit: Hit) -> Failure:
         _weight(hit),
         "pytorch",
         backend=hit.match[1],
-        requested=size_in(text, rf"Tried to allocate {SIZE}"),
+        requested=size_in(text, rf"Tried to allocate {SIZE}", rf"Requested size: {SIZE}"),
         capacity=capacity,
         cap=size_in(text, rf"{SIZE} allowed;"),
         held=held,
@@ -39,6 +42,7 @@ def _caching_allocator(hit: Hit) -> Failure:
         outside=_remainder(capacity, free, reserved),
         own_outside=_remainder(process, reserved),
         detail=BEYOND_COUNTING if "morethan1EB" in text[:60] else None,
+        remark=_OWN_LIMIT if "preemptively" in hit.match[0] else None,
     )
 
 
@@ -50,19 +54,7 @@ def _remainder(whole: int | None, *parts: int | None) -> int | None:
     return max(0, whole - sum(known))
 
 
-@message(r"CUDA out of memory\. Allocation was preemptively rejected")
-def _over_the_cap(hit: Hit) -> Failure:
-    return Failure(
-        Kind.DEVICE_FULL,
-        _weight(hit),
-        "pytorch",
-        backend="CUDA",
-        requested=size_in(hit.onward(), rf"Requested size: {SIZE}"),
-        remark="The limit that refused it is this process's own per_process_memory_fraction.",
-    )
-
-
-@message(r"Allocation on device")
+@message(r"Allocation on device (?: (?<=Error:Allocationondevice) | \d+ would exceed)")
 def _cuda_malloc_async(hit: Hit) -> Failure:
     text = hit.onward()
     capacity = size_in(text, rf"Device limit : {SIZE}")
@@ -117,8 +109,9 @@ def _directml(hit: Hit) -> Failure:
     return Failure(Kind.DEVICE_FULL, framework="pytorch", backend="DirectML", requested=requested)
 
 
-@message(r"(CUDA) error: out of memory", r"(HIP) error: out of memory")
-@message(r"(cuda) runtime error \(2\)", r"(CUDA) driver error: out of memory")
+# Other libraries print "CUDA error: out of memory" too.
+@message(r"(?:Runtime|Accelerator)Error: (CUDA|HIP) (?:driver)? error: out of memory")
+@message(r"(CUDA) error: out of memory CUDA kernel errors", r"(cuda) runtime error \(2\)")
 @message(r"(CUDA) ran out of memory outside PyTorch")
 def _runtime(hit: Hit) -> Failure:
     if "inpinmemorythread" in hit.before(3000):  # CUDA has one message for both kinds of memory
@@ -140,20 +133,22 @@ def _cpu_allocator(hit: Hit) -> Failure:
     )
 
 
-@message(r"memory (?:allocation|mapping) failed with OOM on device")
-def _allocator_retries(hit: Hit) -> Failure:
-    return Failure(Kind.WARNING_ONLY, Weight.HARMLESS, "pytorch")
-
-
 @message(rf"unable to mmap {SIZE} from file <[^>]{{0,200}}>: Cannot allocate memory")
-def _mapping_refused(hit: Hit) -> Failure:
-    return Failure(Kind.SHM_FULL, framework="pytorch", requested=to_bytes(hit.match[1]))
+def _mapping_failed(hit: Hit) -> Failure:
+    # A full /dev/shm does not fail here: its pages are only missed when they are written.
+    requested = to_bytes(hit.match[1])
+    kind = Kind.TOO_MANY_MAPPINGS if requested < 256 << 20 else Kind.MAPPING_TOO_LARGE
+    return Failure(kind, framework="pytorch", requested=requested)
 
 
+fixed(
+    Failure(Kind.WARNING_ONLY, Weight.HARMLESS, "pytorch"),
+    r"memory (?:allocation|mapping) failed with OOM on device",
+)
 fixed(Failure(Kind.BUDGET_TOO_SMALL, framework="pytorch"), r"BudgetError:")
 fixed(
     Failure(Kind.DEVICE_FULL, framework="pytorch", backend="XPU"),
-    r"_ERROR_OUT_OF_DEVICE_MEMORY (?<!VK_ERROR_OUT_OF_DEVICE_MEMORY)",
+    r"(?:UR_RESULT|PI)_ERROR_OUT_OF_DEVICE_MEMORY",
 )
 # Wrappers cut the allocator's message short, and leave only the class or the first sentence.
 fixed(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..failure import Failure, Framework
+from ..normalise import Passage
 
 SIZE = r"(\d{1,20} (?:[.,]\d{0,6})? (?:[KMGTPE]i?B? | kB | bytes | B))"
 SHAPE = r"((?:\d{1,19},){0,32} \d{0,19})"
@@ -21,40 +22,39 @@ _BEFORE, _AFTER = 16_000, 2_000
 _SIGNS: dict[Framework, tuple[str, ...]] = {
     "jax": ("jaxlib", "jax.errors", "/jax/", "\\jax\\", "external/xla/", "external/tsl/"),
     "pytorch": ("/torch/", "\\torch\\", "torch.", "torch_xla", "PyTorch", "aten/src", "TORCH_"),
-    "tensorflow": ("tensorflow", "/job:", "ResourceExhaustedError", "[Op:", "external/local_"),
+    "tensorflow": ("tensorflow", "/job:", "[Op:", "external/local_"),
 }
 
 
 @dataclass(frozen=True)
 class Hit:
-    """A match, and the squeezed text in which it starts at `position`."""
+    """A match, which starts at `position` in the passage's squeezed text."""
 
     match: re.Match[str]
-    text: str
+    passage: Passage
     position: int
-    lines: str  # the same text with its white space
 
     def before(self, length: int = _BEFORE) -> str:
-        return self.text[max(0, self.position - length) : self.position]
+        return self.passage.squeezed[max(0, self.position - length) : self.position]
 
     def onward(self) -> str:
         """Returns the text from the match to its next repeat, which may be another rank's."""
         end = self.position + _AFTER
-        if repeat := self.match.re.search(self.text, self.match.end(), end):
+        if repeat := self.match.re.search(self.passage.squeezed, self.match.end(), end):
             end = repeat.start()
-        return self.text[self.position : end]
+        return self.passage.squeezed[self.position : end]
 
-    def closing_number(self) -> int:
-        """Returns the number that ends the match, without digits that start the next line."""
-        digits = self.match[1]
-        words = re.finditer(r"\d+", self.lines)
-        prefixes = [word[0] for word in words if digits.startswith(word[0])]
-        return int(max(prefixes, key=len, default=digits))
+    def readable(self, length: int) -> tuple[str, str]:
+        """Returns the text before the match and from it on, with its white space."""
+        return self.passage.split_lines(self.position, length)
 
     def framework(self) -> Framework | None:
         """Guesses the framework from the surrounding text, for messages that several print."""
-        text = self.before() + self.text[self.position : self.position + _AFTER]
-        return next((name for name in _SIGNS if any(sign in text for sign in _SIGNS[name])), None)
+        return framework_in(self.before() + self.onward())
+
+
+def framework_in(text: str) -> Framework | None:
+    return next((name for name in _SIGNS if any(sign in text for sign in _SIGNS[name])), None)
 
 
 Reader = Callable[[Hit], Failure]
@@ -65,17 +65,20 @@ class Template:
     pattern: re.Pattern[str]
     read: Reader
     by_line: bool
+    generic: bool  # reads lower case, and gives way to any other template for the same message
 
 
 TEMPLATES: list[Template] = []
 
 
-def message(*patterns: str, by_line: bool = False) -> Callable[[Reader], Reader]:
+def message(
+    *patterns: str, by_line: bool = False, generic: bool = False
+) -> Callable[[Reader], Reader]:
     """Registers a reader. `by_line` keeps white space, for words too short to trust without it."""
 
     def register(read: Reader) -> Reader:
         flags = re.MULTILINE if by_line else re.VERBOSE
-        TEMPLATES.extend(Template(re.compile(each, flags), read, by_line) for each in patterns)
+        TEMPLATES.extend(Template(re.compile(p, flags), read, by_line, generic) for p in patterns)
         return read
 
     return register
@@ -88,7 +91,7 @@ def fixed(failure: Failure, *patterns: str, by_line: bool = False) -> None:
 
 def to_bytes(size: str) -> int:
     """Reads a size. Every framework means powers of 1024, even where it prints GB or kB."""
-    number = size.rstrip("KMGTPEkiBbytes")
+    number = size.rstrip("KMGTPEkmgpiBbytes")
     power = "KMGTPE".find(size[len(number)].upper()) + 1
     if number.isdigit():
         return int(number) * 1024**power

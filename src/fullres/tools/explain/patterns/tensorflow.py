@@ -7,6 +7,7 @@ from ..failure import Failure, Framework, Kind, Weight
 from .registry import DTYPE, SHAPE, SIZE, Hit, array_bytes, fixed, message, to_bytes, to_shape
 
 _EXHAUSTED = r"(?:Resource exhausted | RESOURCE_EXHAUSTED):"
+_SMALLEST_DATA_SET = 256 << 20  # bytes. A smaller copy that fails is a batch, on a full GPU.
 _KERNEL_WARNING = re.compile(
     rf"\.cc:\d+\] (?:OP_REQUIRES failed at .{{1,80}}:)? {_EXHAUSTED} $", re.VERBOSE
 )
@@ -46,7 +47,7 @@ def _op_error(hit: Hit) -> Failure:
 @message(_ALLOCATOR)
 def _allocator(hit: Hit) -> Failure:
     framework: Framework = "jax" if hit.framework() == "jax" else "tensorflow"
-    if not _REQUEST.match(hit.text, hit.position):
+    if not _REQUEST.match(hit.passage.squeezed, hit.position):
         return Failure(Kind.WARNING_ONLY, Weight.HARMLESS, framework)
     return Failure(_kind(hit.match[1]), Weight.SYMPTOM, framework, requested=to_bytes(hit.match[2]))
 
@@ -57,6 +58,7 @@ fixed(
     r"failed to allocate memory \[\[",
     r"Dst tensor is not initialized",
 )
+fixed(Failure(Kind.WHOLE_DATA_SET, framework="tensorflow"), r"_EagerConst: Dst tensor is not")
 fixed(
     Failure(Kind.LIBRARY_FAILED, Weight.SYMPTOM, "tensorflow", detail="cuDNN found no algorithm"),
     r"Failed to get convolution algorithm",
@@ -87,12 +89,13 @@ class BfcPool:
         self.request = _nearest(_REQUEST, text, start, failure_at, self.request)
 
     def complete(self, failure: Failure) -> Failure:
-        if failure.kind is not Kind.DEVICE_FULL or failure.framework not in ("tensorflow", "jax"):
-            return failure
-        if failure.backend == "TPU":
+        on_gpu = failure.kind in (Kind.DEVICE_FULL, Kind.WHOLE_DATA_SET)
+        if not on_gpu or failure.framework not in ("tensorflow", "jax") or failure.backend == "TPU":
             return failure
         if failure.requested is None and failure.shape is None and self.request:
             failure = replace(failure, requested=to_bytes(self.request[2]))
+        if failure.requested is not None and failure.requested < _SMALLEST_DATA_SET:
+            failure = replace(failure, kind=Kind.DEVICE_FULL)
         total = to_bytes(self.card[1]) if self.card else None
         free_at_start = to_bytes(self.card[2]) if self.card and self.card[2] else None
         if self.stats:

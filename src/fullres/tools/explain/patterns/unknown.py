@@ -1,5 +1,7 @@
 """Errors with no template of their own. They are explained only if the log has nothing better."""
 
+import re
+
 from ..failure import Failure, Kind, Weight
 from .registry import Hit, message
 
@@ -17,24 +19,6 @@ _BUG_MESSAGES = "|".join(
     )
 )
 _NO_BUG_CLASS = "".join(f"(?<!{name}Error)" for name in _BUG_CLASSES)
-
-
-# The look-arounds leave out the harmless warnings of TensorFlow and cuDNN.
-@message(
-    r"[Oo]ut\s[Oo]f\s[Mm]emory(?!\s*trying|\.\s*Tried)",
-    r"OutOfMemory(?:Error|Exception)(?!:\s*CUDA)",
-    r"ResourceExhaustedError",
-    r"not\senough\smemory",
-    r"Not\senough\smemory",
-    r"Cannot\sallocate\smemory",
-    r"nsufficient\s[Mm]emory",
-    r"E_OUTOFMEMORY",
-    by_line=True,
-)
-def _memory_error(hit: Hit) -> Failure:
-    if hit.text.startswith("outofmemorytrying", hit.position):
-        return Failure(Kind.WARNING_ONLY, Weight.HARMLESS, hit.framework())
-    return Failure(Kind.UNREAD_MEMORY_ERROR, Weight.VAGUE, hit.framework())
 
 
 @message(
@@ -58,7 +42,6 @@ def _other_error(hit: Hit) -> Failure:
 
 def _quote(hit: Hit) -> str:
     """Returns the error's line, from the start of its class's name."""
-    start = hit.match.start()
-    while start > max(0, hit.match.start() - 60) and hit.lines[start - 1].isalnum():
-        start -= 1
-    return hit.lines[start : start + 160].partition("\n")[0].strip()
+    before, after = hit.readable(160)
+    name = re.split(r"[\W_]", before[-60:])[-1]
+    return (name + after)[:160].partition("\n")[0].strip()

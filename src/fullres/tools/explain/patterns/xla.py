@@ -12,17 +12,19 @@ def _framework(hit: Hit) -> Framework:
 
 @message(
     rf"Out of memory while trying to allocate {SIZE}",
-    rf"Out of memory allocating {SIZE} (?!\(allocated)",  # CuPy's message goes on
+    *(rf"{lead}: Out of memory allocating {SIZE}" for lead in ("EXHAUSTED", "computation")),
     rf"Failed to allocate request for {SIZE}",
+    rf"Attempting to (?:allocate|reserve) {SIZE} .{{0,30}}? That was not possible",
 )
 def _allocation(hit: Hit) -> Failure:
-    on_host = hit.match[0].startswith("Outofmemoryallocating")
+    on_host = "memoryallocating" in hit.match[0]
     # The autotuner logs the same words for an algorithm that it then passes over.
     logged = ".cc:" in hit.before(120) and "Error:" not in hit.before(60)
     return Failure(
         Kind.HOST_FULL if on_host else Kind.DEVICE_FULL,
         Weight.LOGGED if logged else Weight.FATAL,
         _framework(hit),
+        backend="TPU" if hit.match[0].startswith("Attempting") else None,
         requested=to_bytes(hit.match[1]),
     )
 
@@ -36,11 +38,4 @@ def _tpu_program(hit: Hit) -> Failure:
         requested=to_bytes(hit.match[1]),
         capacity=to_bytes(hit.match[2]),
         outside=0,
-    )
-
-
-@message(rf"Attempting to (?:allocate|reserve) {SIZE} .{{0,30}}? That was not possible")
-def _tpu_buffer(hit: Hit) -> Failure:
-    return Failure(
-        Kind.DEVICE_FULL, framework=_framework(hit), backend="TPU", requested=to_bytes(hit.match[1])
     )
