@@ -1,4 +1,4 @@
 """Time against memory. `docs/performance.md` has the method.
 
-cards, compare -> one process per side (trial -> side: workloads, peers) -> table, plot
+gpu, compare -> one process per side (trial -> side: workloads, peers) -> table, plot
 """

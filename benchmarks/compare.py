@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fullres.sizes import GIB, MIB, format_size
 
-from . import floor, machine, page, side
+from . import floor, machine, markdown, page, side
 from .peers import PEERS
 from .trial import OutOfTime, Trial, perform
 from .workloads import SMALL_OPS, WORKLOADS
@@ -73,8 +73,8 @@ def _parse(argv):
     else:
         args.results = args.results or _ROOT / "results"
         args.page = args.page or _ROOT.parent / "docs" / "performance.md"
-    if args.page and not (args.page.is_file() and page.has_markers(args.page)):
-        parser.error(f"{args.page} must hold the lines {page.BEGIN} and {page.END}")
+    if args.page and not (args.page.is_file() and markdown.has_markers(args.page)):
+        parser.error(f"{args.page} must hold the lines {' and '.join(markdown.markers())}")
     if args.page and not find_spec("matplotlib"):
         parser.error("the plot needs matplotlib: pip install -e '.[benchmarks]'")
     return args

@@ -21,13 +21,17 @@ def describe():
     )
 
 
-def probe_device(trial):
-    """For `trial.perform`: a CUDA context in the parent would take memory from every side."""
-    if trial.device == "cpu":
-        return {"name": "CPU", "free_bytes": psutil.virtual_memory().available}
+def probe_gpu(trial):
+    """Describe the GPU, in `trial.perform`: a context in the parent would take each side's VRAM."""
     free, total = torch.cuda.mem_get_info(trial.device)
-    name = torch.cuda.get_device_name(trial.device)
-    return {"name": f"{name} ({format_size(total)})", "free_bytes": free}
+    return {
+        "name": torch.cuda.get_device_name(trial.device),
+        "capability": torch.cuda.get_device_capability(trial.device),
+        "cuda": torch.version.cuda or torch.version.hip,
+        "cudnn": torch.backends.cudnn.version(),
+        "total_bytes": total,
+        "free_bytes": free,
+    }
 
 
 def _processor():

@@ -6,12 +6,7 @@ from . import markdown
 from .labels import label
 from .workloads import LARGE, SMALL_OPS, WORKLOADS, spelled
 
-BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
 _UNNEEDED_TARGET, _SMALL_OPS_TARGET, _PLANNING_TARGET = 1.05, 1.15, 1.3
-
-
-def has_markers(path):
-    return END in path.read_text("utf-8").partition(BEGIN)[2]
 
 
 def rewrite(path, results):
@@ -22,12 +17,7 @@ def rewrite(path, results):
         picture = path.with_suffix(".svg")
         draw(large, picture)
         body = f"![Step time against peak memory, on a CPU]({picture.name})\n\n{body}"
-    put_between_markers(path, body)
-
-
-def put_between_markers(path, body):
-    before, _, rest = path.read_text("utf-8").partition(BEGIN)
-    path.write_text(f"{before}{BEGIN}\n\n{body}\n\n{END}{rest.partition(END)[2]}", "utf-8")
+    markdown.put_between_markers(path, body)
 
 
 def tables(results):

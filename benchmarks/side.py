@@ -25,7 +25,7 @@ def measure(trial):
     except peers.Unsuitable as reason:
         return {"failure": str(reason)}
     except Exception as error:
-        if "out of memory" in str(error) and not trial.budget:  # on the card, or in pinned memory
+        if "out of memory" in str(error) and not trial.budget:  # on the GPU, or in pinned memory
             return {"failure": "does not fit"}
         raise
 
@@ -38,7 +38,7 @@ def _train(trial, device):
     workload = WORKLOADS[trial.workload]
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        if trial.budget:  # the imitated card refuses more, whatever fullres does
+        if trial.budget:  # the imitated GPU gives no more, whatever fullres does
             total = torch.cuda.mem_get_info(device)[1]
             torch.cuda.set_per_process_memory_fraction(min(1.0, trial.budget / total), device)
     if trial.disk_rate:
@@ -47,7 +47,7 @@ def _train(trial, device):
     peak, uncounted = Peak(device), 0
     torch.manual_seed(0)
     model, batch = workload.network().to(device), _batch(workload, trial.shape, device)
-    peer = (peers.PEERS | peers.CARD_PEERS)[trial.peer](model, workload.loss, trial)
+    peer = (peers.PEERS | peers.GPU_PEERS)[trial.peer](model, workload.loss, trial)
     batch = [peer.arrange(tensor) for tensor in batch]
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
@@ -84,7 +84,7 @@ def _train(trial, device):
             batch += _batch(workload, shape, device)
             result["new_size_seconds"] = step() * trial.shape[2] / shape[2]
         result["peak_bytes"] = peak.read() + uncounted
-        result["host_bytes"] = _host_bytes(run, device)
+        result["host_bytes"] = host_bytes(run, device)
     return result
 
 
@@ -112,8 +112,8 @@ def _moved(run):
     return report.spilled_bytes + report.fetched_bytes
 
 
-def _host_bytes(run, device):
-    """The most RAM that held tensors for the device. The peers take theirs pinned."""
+def host_bytes(run, device):
+    """Return the most RAM that held tensors for the device. The peers take theirs pinned."""
     if run is not None:
         return run.report().peak_host_bytes or 0
     return torch.cuda.host_memory_stats()["allocated_bytes.peak"] if device.type == "cuda" else 0

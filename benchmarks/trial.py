@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -81,4 +82,9 @@ def _cap(trial):
 
 
 def _answer(measure, trial, sender):
-    sender.send(measure(trial))
+    try:
+        sender.send(measure(trial))
+    except Exception as error:
+        traceback.print_exc()
+        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        sender.send({"failure": failure, "error": True, "traceback": traceback.format_exc()})

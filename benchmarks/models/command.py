@@ -15,7 +15,7 @@ from pathlib import Path
 from fullres.sizes import MIB
 
 from .. import machine
-from ..page import BEGIN, END, has_markers
+from ..markdown import has_markers, markers
 from ..trial import OutOfTime, perform
 from . import exactness, memory, page
 from .catalogue import CATALOGUE, KERAS, LIBRARIES, group_of
@@ -68,7 +68,7 @@ def _parse(argv):
             parser.error(f"no model matches {pattern!r}. There are: {', '.join(CATALOGUE)}")
     args.models = list(dict.fromkeys(n for p in args.models for n in fnmatch.filter(CATALOGUE, p)))
     if not (args.page.is_file() and has_markers(args.page)):
-        parser.error(f"{args.page} must hold the lines {BEGIN} and {END}")
+        parser.error(f"{args.page} must hold the lines {' and '.join(markers())}")
     try:
         args.libraries = {name: _library(name) for name in args.models if args.parts}
     except PackageNotFoundError as error:

@@ -5,7 +5,6 @@ import math
 from fullres.sizes import GIB, format_size
 
 from .. import markdown
-from ..page import put_between_markers
 from .catalogue import ALL_PAIRS, CATALOGUE, GROUPS, LIBRARIES, group_of
 from .exactness import is_exact
 
@@ -74,7 +73,7 @@ def rewrite(path, results):
             "ran whole", "note",
         )  # fmt: skip
         parts += [f"### {title}", "\n".join([header, *map(_row, records, records.values())])]
-    put_between_markers(path, "\n\n".join(parts))
+    markdown.put_between_markers(path, "\n\n".join(parts))
 
 
 def _row(name, record):

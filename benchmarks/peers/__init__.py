@@ -5,7 +5,7 @@ from .pytorch import ChannelsLast, Checkpointed, Compiled, KeptPages, Plain, Sav
 from .streaming import Streamed
 from .torchtune import Torchtune
 
-__all__ = ["CARD_PEERS", "PEERS", "Unsuitable"]
+__all__ = ["GPU_PEERS", "PEERS", "Unsuitable"]
 
 PEERS = {
     "plain": Plain,
@@ -16,7 +16,7 @@ PEERS = {
     "lightstream": Streamed,
     "compile": Compiled,
 }
-CARD_PEERS = {
+GPU_PEERS = {
     "checkpoints": Checkpointed,
     "save_on_cpu": SavedOnCpu,
     "torchtune": Torchtune,

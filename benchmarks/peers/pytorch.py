@@ -55,7 +55,7 @@ class KeptPages(Plain):
 
 
 class Checkpointed(Plain):
-    title = "checkpoint per block"
+    title = "activation checkpointing"
 
     def prepare(self):
         for block in self.model.blocks():
