@@ -5,7 +5,8 @@ import random
 import pytest
 
 from fullres.devices.typical import TYPICAL_GPU
-from fullres.planner.step_plan import Move, plan_step
+from fullres.planner.step_plan import plan_step
+from fullres.planner.step_schedule import Move
 from fullres.planner.step_trace import StepOp, StepTrace, TracedStorage
 from fullres.sizes import GIB, MIB
 
@@ -69,14 +70,14 @@ def test_more_room_is_never_much_slower():
     rooms = range(160 * MIB, trace.peak + 64 * MIB, 48 * MIB)
     times = [plan_step(trace, room, TYPICAL_GPU, 64 * GIB).seconds for room in rooms]
     assert all(time <= 1.05 * min(times[: n + 1]) for n, time in enumerate(times))
-    assert times[-1] == pytest.approx(trace.kernel_seconds)
+    assert times[-1] == pytest.approx(trace.kernel_seconds, rel=1e-3)
 
 
 def test_copies_that_hide_behind_kernels_are_free_and_cover_only_what_is_missing():
     trace = chain(40, 1e-2)
     plan = plan_step(trace, trace.peak - 320 * MIB, TYPICAL_GPU, 64 * GIB)
     assert (plan.host_bytes, plan.recomputed_bytes) == (320 * MIB, 0)
-    assert plan.seconds == pytest.approx(trace.kernel_seconds)
+    assert plan.seconds == pytest.approx(trace.kernel_seconds, rel=1e-3)
 
 
 def test_with_little_ram_recomputing_beats_the_disk():

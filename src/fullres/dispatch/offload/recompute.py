@@ -5,6 +5,7 @@ from typing import Any
 
 from ...memory.oom import InternalOOM
 from ...ops.registry import Unsupported
+from ...planner.step_gaps import MOST_DROPS
 from ..calls.op_info import OpCall
 from ..pytorch import torch_private
 from ..storage.materialize import Materializer
@@ -13,7 +14,6 @@ from .op_log import Recipe, Replay, ReplayLog, run_recipe
 from .swap import install
 
 Deferring = Callable[[OpCall], Any]  # It returns lazy results, or raises `Unsupported`.
-_MOST_DROPS = 3
 _MOST_IN_A_SEGMENT = 48  # storages, which bounds the depth of the recursion in `recompute`
 
 
@@ -66,7 +66,7 @@ class Rematerializer:
         self.recipes[record] = recipe
         version = self.log.versions[record]
         version.drops += 1
-        if version.drops == _MOST_DROPS:
+        if version.drops == MOST_DROPS:
             self.log.forbid(record)
         self.storages.release(record, State.DROPPED)
 

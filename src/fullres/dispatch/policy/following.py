@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...memory.oom import InternalOOM, is_pinning_refused, is_refusal
-from ...planner.step_plan import Action, Move
+from ...planner.step_schedule import Action, Move
 from ...planner.step_trace import TracedStorage
 from ...sizes import format_size
 from ..calls.footprint import footprint

@@ -7,7 +7,8 @@ from math import floor, log
 from typing import NamedTuple
 
 from ...planner.cost_model import CostModel
-from ...planner.step_plan import Action, StepPlan, plan_step
+from ...planner.step_plan import plan_step
+from ...planner.step_schedule import Action, StepPlan
 from ...planner.step_trace import TracedStorage
 from ...sizes import format_size
 from .tracing import TracedStep
