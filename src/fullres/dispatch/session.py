@@ -140,11 +140,13 @@ class Session:
 
     def handle(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one op. Every op of the program passes here, so each line costs time."""
+        info, engine = INFOS.get(id(op)) or info_of(op), self.engine
+        if info.is_view and torch_private.CAN_SWAP and not (types or info.is_redirected):
+            return info.kernel(*args, **kwargs)
         if self._dormant or torch_private.is_faking():
             return op(*args, **kwargs)
         if types and not all(map(torch_private.is_plain_type, types)):
             return NotImplemented
-        info, engine = INFOS.get(id(op)) or info_of(op), self.engine
         if info.is_redirected:
             if op is torch_private.INNER_CONVOLUTION:  # A traced model calls this one.
                 info, args = info_of(_CONVOLUTION), args[:9]

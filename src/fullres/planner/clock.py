@@ -22,10 +22,14 @@ class Clock:
 
     def __init__(self, bus: Callable[[], float]) -> None:
         self._bus = bus  # gives bytes per second
-        self._now = self._kernels_end = self._downloads_end = self._uploads_end = perf_counter()
+        self.reset()
         self._kernels = 0
         self.kernel_seconds = self.host_seconds = 0.0  # in all, so far
         self._stalled, self._laps = 0.0, Lap()
+
+    def reset(self) -> None:
+        """Take the device to be idle, after a time in which kernels were queued unseen."""
+        self._now = self._kernels_end = self._downloads_end = self._uploads_end = perf_counter()
 
     def run_kernel(self, seconds: float) -> None:
         """Queue a kernel. If the host has fallen behind, the model finds out within a few."""

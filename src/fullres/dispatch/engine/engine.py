@@ -23,9 +23,9 @@ from ..execute.eager import run_whole
 from ..execute.random_ops import RandomOps
 from ..policy.base import NOT_RUN, Router
 from ..policy.cpu import TilesFirst
-from ..policy.following import StepRunner
 from ..policy.gpu import WholeFirst
 from ..policy.pace import PaceMeter
+from ..policy.step_runner import StepRunner
 from ..pytorch import torch_private
 from ..storage.materialize import Materializer
 from ..storage.record import State, StorageRecord

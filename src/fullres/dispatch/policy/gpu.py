@@ -106,9 +106,9 @@ class WholeFirst(Router):
         self._plan_is_short = is_short
         self.pool.below.prepare(host_bytes, _LONGEST_PINNING)
 
-    def skip_lessons(self) -> None:
-        """Note that the history has not seen the step so far."""
-        self._is_partial = True
+    def stop_following(self) -> None:
+        """Take over in the middle of a step, which the history has not seen so far."""
+        self.is_following, self._is_partial = False, True
 
     def end_step(self) -> None:
         self._ops, self._step_pass = 0, -1  # until the next op of a forward pass

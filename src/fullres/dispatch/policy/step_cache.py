@@ -11,6 +11,7 @@ from ...planner.step_plan import plan_step
 from ...planner.step_schedule import Action, StepPlan
 from ...planner.step_trace import TracedStorage
 from ...sizes import format_size
+from ..calls.op_info import OpInfo
 from .tracing import TracedStep
 
 _LOG = logging.getLogger("fullres")
@@ -19,9 +20,9 @@ _CLASS_OF_ROOM = 1.03  # One plan serves up to three classes of room, each this 
 _WATCHED = 6  # ops after the gauge, which the diagnostics get to see
 # Ways to leave memory free against fragmentation, the roomiest first: a share of the budget, and a
 # multiple of each op's results. The first that costs little time is taken, and each step in which
-# the allocator still refuses raises that price.
+# the allocator still fails raises that price.
 _MARGINS = (0.2, 2.0), (0.1, 2.0), (0.1, 1.0), (0.05, 1.0), (0.0, 1.0), (0.05, 0.5), (0.0, 0.5)
-_FIRST_MARGIN, _FIRST_PRICE, _MORE_PRICE, _MOST_REFUSING = 2, 0.03, 0.04, 3
+_FIRST_MARGIN, _FIRST_PRICE, _MORE_PRICE, _MOST_FRAGMENTED = 2, 0.03, 0.04, 3
 
 
 class PlanEntry(NamedTuple):
@@ -36,7 +37,9 @@ class PlanEntry(NamedTuple):
 
 class PlanTable(NamedTuple):
     plan: StepPlan
-    entries: list[PlanEntry | None]
+    entries: list[PlanEntry]
+    # The ops that need only their kernel, and whether their results are activations.
+    routine: dict[int, tuple[OpInfo, bool]]
 
 
 @dataclass(eq=False)
@@ -44,19 +47,22 @@ class KnownStep:
     """One sequence of ops, whatever its sizes. Owns the plans of its latest trace."""
 
     traced: TracedStep
-    refusing_steps: int = 0
-    _programs: dict[tuple[int, float], PlanTable | None] = field(default_factory=dict)
+    fragmented_steps: int = 0  # in which the allocator ran out of memory all the same
+    _tables: dict[tuple[int, float], PlanTable | None] = field(default_factory=dict)
 
     def retrace(self, traced: TracedStep) -> None:
-        self.traced, self._programs = traced, {}
+        self.traced, self._tables = traced, {}
 
-    def program(self, room: float, limit: float, costs: CostModel) -> PlanTable | None:
+    def table(self, room: float, limit: float, costs: CostModel) -> PlanTable | None:
         """Return the plan for that room in such a budget, both in the sizes of the trace."""
-        tight, refusing = self._planned(room, 0, costs), min(self.refusing_steps, _MOST_REFUSING)
-        if tight is None or not (tight.plan.actions or refusing):
+        tight, fragmented = (
+            self._planned(room, 0, costs),
+            min(self.fragmented_steps, _MOST_FRAGMENTED),
+        )
+        if tight is None or not (tight.plan.actions or fragmented):
             return tight
-        most = tight.plan.seconds * (1 + _FIRST_PRICE + refusing * _MORE_PRICE)
-        for share, spacing in _MARGINS[max(0, _FIRST_MARGIN - refusing) :]:
+        most = tight.plan.seconds * (1 + _FIRST_PRICE + fragmented * _MORE_PRICE)
+        for share, spacing in _MARGINS[max(0, _FIRST_MARGIN - fragmented) :]:
             roomy = self._planned(room - share * limit, spacing, costs)
             if roomy is not None and roomy.plan.seconds <= most:
                 return roomy
@@ -65,18 +71,18 @@ class KnownStep:
     def _planned(self, room: float, spacing: float, costs: CostModel) -> PlanTable | None:
         if room < 1:
             return None
-        traced, programs = self.traced, self._programs
+        traced, tables = self.traced, self._tables
         useful = traced.ample_room * (1 + spacing) * _CLASS_OF_ROOM + 1
         size = floor(log(min(room, useful), _CLASS_OF_ROOM))
         keys = [(size - less, spacing) for less in range(3)]
-        key = next((key for key in keys if key in programs), keys[0])
-        if key not in programs:
-            if len(programs) >= _MOST_PLANS:
-                del programs[next(iter(programs))]
+        key = next((key for key in keys if key in tables), keys[0])
+        if key not in tables:
+            if len(tables) >= _MOST_PLANS:
+                del tables[next(iter(tables))]
             room, host_room = int(_CLASS_OF_ROOM**size), costs.pool.below.capacity
             plan = plan_step(traced.trace, room, costs.rates(), host_room, traced.gauge, spacing)
-            programs[key] = PlanTable(plan, _entries_of(traced, plan)) if plan else None
-            outcome = "whole tensors do not fit"
+            tables[key] = _table_of(traced, plan) if plan else None
+            outcome = "untiled ops do not fit"
             if plan is not None:
                 sizes = map(format_size, (plan.host_bytes, plan.recomputed_bytes))
                 outcome = "swap {}, recompute {}, ".format(*sizes) + f"{plan.seconds:.3f} s"
@@ -84,7 +90,7 @@ class KnownStep:
                 "planned %d ops that need %s in %s: %s",
                 len(traced.infos), format_size(traced.trace.peak), format_size(room), outcome,
             )  # fmt: skip
-        return programs[key]
+        return tables[key]
 
 
 Situation = tuple[KnownStep | None, int]  # the last step, and about how many ops came after it
@@ -132,7 +138,7 @@ class StepCache:
         return known
 
 
-def _entries_of(traced: TracedStep, plan: StepPlan) -> list[PlanEntry | None]:
+def _table_of(traced: TracedStep, plan: StepPlan) -> PlanTable:
     ops = traced.trace.ops
     actions = [action for listed in plan.actions.values() for action in listed]
     replayed = frozenset[int]().union(*[action.replays for action in actions])
@@ -143,8 +149,9 @@ def _entries_of(traced: TracedStep, plan: StepPlan) -> list[PlanEntry | None]:
     watched = {*range(traced.gauge + _WATCHED), peak, *traced.watched}
     workspaces = traced.workspaces if plan.actions else {}
     special = {*plan.actions, *replayed, *results, *watched, *workspaces}
-    entries: list[PlanEntry | None] = [None] * len(ops)
+    entries = [PlanEntry([], [], False, False)] * len(ops)
     for p in special & set(range(len(ops))):
         doing, making = plan.actions.get(p, []), results.get(p, [])
         entries[p] = PlanEntry(doing, making, p in replayed, p in watched, workspaces.get(p, 0))
-    return entries
+    routine = {p: (info, p in traced.activations) for p, info in enumerate(traced.infos)}
+    return PlanTable(plan, entries, {p: op for p, op in routine.items() if p not in special})

@@ -31,6 +31,7 @@ class TracedStep:
     ample_room: int = 0  # in which nothing need move
     workspaces: dict[int, int] = field(default_factory=dict)  # the large ones, by position
     watched: set[int] = field(default_factory=set)  # positions that must take the general way
+    activations: set[int] = field(default_factory=set)  # positions whose results are such
 
 
 class Tracer:
@@ -38,6 +39,7 @@ class Tracer:
 
     def __init__(self, storages: StorageTable, costs: CostModel, log: ReplayLog) -> None:
         self.storages, self.costs, self.log, self.step = storages, costs, log, TracedStep()
+        self._pass = -1
         self._traced: dict[StorageRecord, TracedStorage] = {}
         self._alive, self._other = storages.nbytes + storages.virtual_bytes, storages.pool.other
 
@@ -67,10 +69,15 @@ class Tracer:
         if flops and 2 * (workspace := workspace_of(call, storages.pool)) > slack:
             step.workspaces[position], op.workspace = workspace, max(0, workspace - slack)
         step.ample_room = max(step.ample_room, op.growth + op.workspace)
-        if torch_private.backward_pass() < 0:
+        if (number := torch_private.backward_pass()) < 0:
             op.is_replayable = self.log.can_replay(call, nbytes)
             if info.name == "native_dropout" and len(made) == 2:
                 op.is_replayable, op.reads, made[1].can_drop = True, [*reads, made[1]], False
+        if made and call.makes_activation():
+            step.activations.add(position)
+        if number != self._pass:  # The engine has to see where a backward pass begins.
+            self._pass = number
+            step.watched.add(position)
         if compares_bits(call):
             step.watched.add(position)
             for storage in reads:

@@ -397,8 +397,18 @@ def schema_of(op: Any) -> Any:
 
 
 def kernel_of(op: Any) -> Callable[..., Any]:
-    """Return what calling the op calls in turn."""
-    return op._op if type(op) is torch._ops.OpOverload else op
+    """Return the quickest function that calls the op."""
+    return _BINDINGS.get(op, op._op) if type(op) is torch._ops.OpOverload else op
+
+
+# Frequent ops whose own bindings take the schema's arguments, and parse them in half the time.
+_BINDINGS = {
+    getattr(torch.ops.aten, name).default: getattr(_C._VariableFunctions, name)
+    for name in (
+        "detach", "convolution", "cudnn_batch_norm", "native_layer_norm", "addmm", "mm", "bmm",
+        "relu", "relu_", "tanh", "sigmoid", "cat", "t",
+    )
+}  # fmt: skip
 
 
 def is_composite(op: Any) -> bool:

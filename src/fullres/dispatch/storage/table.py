@@ -142,7 +142,7 @@ class StorageTable:
         reference = torch_private.storage_ref(storage, partial(self._forget, key))
         record = self.records[key] = StorageRecord(key, reference, activation)
         record.nbytes, record.dtype = nbytes, tensor.dtype
-        record.view = View(tuple(tensor.shape), tensor.stride(), 0)
+        record.view = tuple.__new__(View, (tuple(tensor.shape), tensor.stride(), 0))  # quicker
         self._count(record)
         return record
 
