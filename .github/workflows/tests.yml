@@ -9,7 +9,20 @@ permissions:
   contents: read
 
 jobs:
-  tests:
+  # Style, types, the manual, and the tests with TensorFlow and on the simulated GPU.
+  ci:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: .ci/run
+        env:
+          PIP_NO_CACHE_DIR: "1" # PyTorch's CUDA wheels would take the runner's disk twice.
+
+  other-systems:
     strategy:
       fail-fast: false
       matrix:
@@ -30,10 +43,8 @@ jobs:
         with:
           python-version: ${{ matrix.versions.python }}
       - run: pip install "${{ matrix.versions.torch }}" torchvision --index-url https://download.pytorch.org/whl/cpu
-      - run: pip install -e ".[dev,docs]"
+      - run: pip install -e ".[dev]"
       - run: pytest -q -m "not heavy" -n auto --dist worksteal
       - run: fullres doctor
       - if: matrix.versions.torch == 'torch'
-        run: ruff check . && ruff format --check . && mypy && mkdocs build --strict
-      - if: runner.os != 'Windows'
-        run: .ci/installed
+        run: mypy
