@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from fullres.planner.autotune import Autotuner
+from fullres.planner.autotune import Autotuner, Tiling
 from fullres.planner.clock import Lap
 
 STALLED = Lap(kernels=1.0, stalled=1.0, host=0.1)
@@ -16,7 +16,7 @@ class Device:
         self.autotuner = Autotuner(lambda: Event(self, self.steps, self.time))
 
     def step(self, whole, tiled, lap=STALLED, nbytes=1):
-        tiles_more = self.autotuner.begin_step()
+        tiles_more = self.autotuner.begin_step() is not Tiling.LEAST
         self.time += nbytes * (tiled if tiles_more else whole)
         self.autotuner.end_step(nbytes, lap)
         self.steps += 1
@@ -65,3 +65,16 @@ def test_one_slow_step_changes_nothing_but_two_do():
 def test_steps_of_different_sizes_are_compared_by_the_byte():
     device = Device()
     assert "".join(device.step(2.0, 1.5, nbytes=n) for n in (1, 3, 3, 3, 0, 3)) == "wTTwTT"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "ways"), [((3, 2, 1), "LSMMSLMM"), ((3, 1, 2), "LSMMSLSS"), ((1, 2, 3), "LSMMSLLL")]
+)
+def test_a_plan_that_stalls_is_tried_against_both_amounts_of_tiles(seconds, ways):
+    device, taken = Device(), ""
+    for _ in ways:
+        way = device.autotuner.begin_step()
+        device.time += dict(zip(Tiling, seconds))[way]
+        device.autotuner.end_step(1, None if way is Tiling.LEAST else STALLED)
+        device.steps, taken = device.steps + 1, taken + way.name[0]
+    assert taken == ways

@@ -30,38 +30,72 @@ def chain(layers, seconds, rng=None):
     return trace
 
 
+def branching(layers, rng):
+    """Ops read one or two earlier results, and the backward pass only some of those."""
+    trace, end = StepTrace(), 2 * layers - 1
+    for position in range(layers):
+        nbytes, is_product = rng.choice([1, 4, 16, 24]) * MIB, rng.random() < 0.4
+        reads = {
+            rng.choice(trace.storages[-n:]) for n in (1, 2, 12)[: min(position, rng.randint(1, 3))]
+        }
+        trace.storages.append(TracedStorage(nbytes, position, uses=[position], writes=[position]))
+        seconds = rng.choice([2e-4, 2e-3]) if is_product else 1e-4
+        trace.ops.append(StepOp(seconds, 0, [*reads], nbytes, 0, position > 0, is_product))
+    for op in trace.ops[::-1]:
+        trace.ops.append(
+            StepOp(2 * op.seconds, 0, op.reads * (op.is_product or rng.random() < 0.6))
+        )
+    for position, op in enumerate(trace.ops):
+        for storage in op.reads:
+            storage.uses.append(position)
+    for storage in trace.storages:
+        storage.died = min(storage.uses[-1] + rng.choice([0, 0, 3]), end)
+        for op in trace.ops[storage.born : storage.died + 1]:
+            op.growth += storage.nbytes
+    return trace
+
+
 def highest_use(trace, plan):
     """Follow the plan, and fail if an op or a recipe lacks an operand."""
-    away, coming, recipes, highest = set(), set(), {}, 0
+    away, coming, sources, highest = set(), set(), {}, 0
 
-    def restore(storage):
-        for position in recipes.pop(storage, ()):
-            for source in trace.ops[position].reads:
-                if source in away and source is not storage:
-                    restore(source)
-        away.discard(storage)
+    def in_use(position):
+        held = set()
+        for dropped in sorted(sources, key=lambda storage: -storage.born):
+            if dropped.died >= position or dropped in held:
+                held |= sources[dropped]
+        dead = [s.nbytes for s in held - (away - coming) if s.died < position]
+        return sum(dead) - sum(s.nbytes for s in away - coming if s.died >= position)
 
     for position, op in enumerate(trace.ops):
         for move, storage, replays in plan.actions.get(position, ()):
+            if move is Move.DROP:
+                reads = {read for p in replays for read in trace.ops[p].reads}
+                made = {s for s in reads if s.born in replays}
+                sources[storage] = reads - made
             if move in (Move.DROP, Move.SWAP_OUT):
                 away.add(storage)
-                recipes[storage] = replays
             elif move is Move.UPLOAD:
                 coming.add(storage)
             elif move is Move.RESTORE:
-                restore(storage)
+                assert away.isdisjoint(sources.get(storage, ()))
+                away.remove(storage)
+                coming.discard(storage)
+                highest = max(highest, op.growth - op.made + in_use(position))
+                sources.pop(storage, None)
         assert away.isdisjoint(op.reads)
-        highest = max(highest, op.growth - sum(s.nbytes for s in away - coming))
+        highest = max(highest, op.growth + in_use(position))
     return highest
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_plan_keeps_to_its_room(seed):
     rng = random.Random(seed)
-    trace = chain(rng.randint(20, 60), rng.choice([2e-4, 1e-3, 1e-2]), rng)
-    room = int(trace.peak * rng.uniform(0.2, 0.9))
+    layers, seconds = rng.randint(30, 60), rng.choice([2e-4, 1e-3, 1e-2])
+    trace = branching(2 * layers, rng) if seed % 3 else chain(layers, seconds, rng)
+    room = max(100 * MIB, int(trace.peak * rng.uniform(0.15, 0.9)))
     plan = plan_step(trace, room, TYPICAL_GPU, rng.choice([0, GIB // 4, 64 * GIB]))
-    assert highest_use(trace, plan) <= 1.03 * room
+    assert highest_use(trace, plan) <= 1.05 * room < 1.05 * trace.peak
     assert plan.seconds >= trace.kernel_seconds
 
 

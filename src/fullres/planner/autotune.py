@@ -1,11 +1,12 @@
-"""Finds out by trial whether more tiles shorten a tiled step that waits for the bus.
+"""Finds out by trial whether tiles, or more of them, shorten a step that waits for PCIe.
 
-Large whole tensors crowd each other out, and tiles cost more kernels. Which is worse depends on the
-network and the card, and the cost model cannot tell, so the device times both.
+Large untiled tensors crowd each other out, and tiles cost more kernels. Which is worse depends on
+the network and the GPU, and the cost model cannot tell, so the device times each way.
 """
 
 from collections import deque
 from collections.abc import Callable
+from enum import Enum, auto
 from statistics import median_low
 from typing import NamedTuple
 
@@ -16,8 +17,16 @@ _TRIAL_STEPS = 2  # the first step after a change may have to pin memory
 _REMEMBERED_STEPS = 3
 
 
+class Tiling(Enum):
+    """How much of a step runs in tiles."""
+
+    LEAST = auto()  # nothing if it has a plan, and otherwise as `SOME`
+    SOME = auto()
+    MORE = auto()
+
+
 class _TimedStep(NamedTuple):
-    tiles_more: bool
+    tiling: Tiling
     began: Timestamp
     ended: Timestamp
     nbytes: int
@@ -27,33 +36,37 @@ class Autotuner:
     """Takes the way whose last few steps were quicker. It never makes the host wait."""
 
     def __init__(self, timestamp: Callable[[], Timestamp]) -> None:
-        self._timestamp = timestamp
-        self._tiles_more = self._has_stalled = False
+        self._timestamp, self._tiling = timestamp, Tiling.LEAST
         self._began: Timestamp | None = None
         self._queued: deque[_TimedStep] = deque(maxlen=_REMEMBERED_STEPS)
-        self._seconds_per_byte = {
-            way: deque[float](maxlen=_REMEMBERED_STEPS) for way in (False, True)
-        }
+        self._seconds_per_byte = {Tiling.LEAST: deque[float](maxlen=_REMEMBERED_STEPS)}
 
-    def begin_step(self) -> bool:
-        """Return whether this step should run more of its ops in tiles."""
+    def begin_step(self) -> Tiling:
+        """Return how this step should run. Later calls within it give the same answer."""
+        if self._began is not None:
+            return self._tiling
         queued, rates = self._queued, self._seconds_per_byte
         while queued and queued[0].began.query() and queued[0].ended.query():
             step = queued.popleft()
-            rates[step.tiles_more].append(step.began.elapsed_time(step.ended) / step.nbytes)
-        if self._has_stalled and rates[False]:
-            untried = [way for way in (True, False) if len(rates[way]) < _TRIAL_STEPS]
-            self._tiles_more = (untried or sorted(rates, key=lambda w: median_low(rates[w])))[0]
+            rates[step.tiling].append(step.began.elapsed_time(step.ended) / step.nbytes)
+        if rates[Tiling.LEAST]:
+            untried = [way for way in reversed(rates) if len(rates[way]) < _TRIAL_STEPS]
+            self._tiling = (untried or sorted(rates, key=lambda way: median_low(rates[way])))[0]
         self._began = self._timestamp()
-        return self._tiles_more
+        return self._tiling
 
-    def end_step(self, nbytes: int, lap: Lap) -> None:
-        """Note a step that needed tiles, and whose forward pass made `nbytes`."""
+    def end_step(self, nbytes: int, lap: Lap | None) -> None:
+        """End a step whose forward pass made `nbytes`, which are zero if it is not to be timed.
+
+        A step in tiles has a `lap`. One without has followed a plan that waits for PCIe.
+        """
         began, self._began = self._began, None
         if began is not None and nbytes:
-            self._queued.append(_TimedStep(self._tiles_more, began, self._timestamp(), nbytes))
+            self._queued.append(_TimedStep(self._tiling, began, self._timestamp(), nbytes))
             # More tiles would take the host about twice as long, and the kernels somewhat longer.
-            self._has_stalled |= lap.stalled > lap.host + lap.kernels / 8
+            if lap is None or lap.stalled > lap.host + lap.kernels / 8:
+                way = Tiling.SOME if lap is None else Tiling.MORE
+                self._seconds_per_byte.setdefault(way, deque(maxlen=_REMEMBERED_STEPS))
 
     def close(self) -> None:
         """Free the timestamps now, since a forked child cannot."""

@@ -16,12 +16,12 @@ import numpy as np
 
 from ..devices.typical import TYPICAL_DISK, Rates
 from .step_gaps import LONGEST_SEGMENT, MOST_DROPS, PER_REPLAY, PER_SWAP, Gap, recipe_of
-from .step_schedule import timeline
 from .step_trace import StepTrace, TracedStorage
 
-# Shares of the room, by which it is exceeded rather than evict a storage, or have no plan. The
-# budget keeps more than either free for the allocator's gaps.
-_NEGLIGIBLE, _TOLERANCE = 0.005, 0.03
+# Shares of the room, by which it is exceeded rather than evict a storage, and rather than stall or
+# have no plan. The budget keeps more than either free for the allocator's gaps.
+_NEGLIGIBLE, _TOLERANCE = 0.005, 0.05
+_MOST_WALKS = 3
 _COMPARED = 8  # of the storages that are needed last, for each swap
 _last = attrgetter("last")
 
@@ -30,14 +30,14 @@ class Evictions:
     """Owns the excess of memory at each position, and lowers it one eviction at a time."""
 
     def __init__(
-        self, trace: StepTrace, needs: list[int], room: int, rates: Rates, host_room: int,
-        start: int,
+        self, trace: StepTrace, needs: list[int], times: list[float], room: int, rates: Rates,
+        host_room: int, start: int,
     ) -> None:  # fmt: skip
         self.ops, self.room, self.bus = trace.ops, room, rates.bus
         self.excess, self.host_room = np.array(needs, np.int64), host_room
-        self.times = timeline(trace, rates)
+        self.times = times
         # The host's time costs the step nothing while it is well ahead of the kernels.
-        share_of_host = len(needs) * rates.launch / max(trace.kernel_seconds, 1e-12)
+        share_of_host = len(needs) / 2 * rates.launch / max(trace.kernel_seconds, 1e-12)
         self.host_price = rates.launch * min(1.0, 3 * share_of_host)
         self.gaps: dict[TracedStorage, list[Gap]] = {}  # of each movable storage, in their order
         self.held_until: dict[TracedStorage, int] = {}  # the others, by recipes
@@ -52,9 +52,9 @@ class Evictions:
         idle = [0] * (len(needs) + 1)
         for storage in trace.storages:
             if storage.born >= start and storage.can_move:
-                ends = [*storage.uses, min(storage.died + 1, len(needs))]
-                self.gaps[storage] = gaps = [Gap(storage, *pair, False) for pair in pairwise(ends)]
-                gaps[-1].is_final = True
+                gaps = [Gap(storage, a, b, False) for a, b in pairwise(storage.uses) if b - a > 1]
+                gaps.append(Gap(storage, storage.uses[-1], min(storage.died + 1, len(needs)), True))
+                self.gaps[storage] = gaps
                 for gap in gaps:
                     idle[gap.last + 1] += storage.nbytes
                     idle[gap.next] -= storage.nbytes
@@ -67,10 +67,21 @@ class Evictions:
         if max(self.least) > _TOLERANCE * self.room:
             return None
         excess, copies = self.excess, self._early_copies()
-        for self.position in range(len(excess)):
-            while excess[self.position] > _NEGLIGIBLE * self.room and self._evict_cheapest(copies):
-                pass
-        return [gap for gaps in self.gaps.values() for gap in gaps if gap.leaves is not None]
+        for _ in range(_MOST_WALKS):  # A source that is held may add to positions already passed.
+            for self.position in range(len(excess)):
+                while excess[self.position] > _NEGLIGIBLE * self.room and self._evict_one(copies):
+                    pass
+            gaps = [gap for gaps in self.gaps.values() for gap in gaps]
+            if excess.max() <= _TOLERANCE * self.room:
+                return [gap for gap in gaps if gap.leaves is not None]
+            self._unopened, self._drops, self._swaps, self._uploads, copies = [], [], [], [], []
+            for gap in gaps:
+                if gap.leaves is None:
+                    gap.downloaded = None
+                    self._add(gap)
+                else:
+                    self._return_at(gap, gap.returns)
+        return None
 
     def _add(self, gap: Gap) -> None:
         if gap.next - gap.last > 1:
@@ -114,7 +125,7 @@ class Evictions:
                 chosen.append(gap)
         return chosen[::-1]
 
-    def _evict_cheapest(self, copies: list[Gap]) -> bool:
+    def _evict_one(self, copies: list[Gap]) -> bool:
         """Lower the excess at the present position, and return whether there was a way."""
         position, now = self.position, self.times[self.position] + self._delay
         while self._unopened and self._unopened[0][0] < position:
@@ -138,10 +149,13 @@ class Evictions:
             latest = [gap for *_, gap in self._swaps[:_COMPARED] if self._is_open(gap)]
             offers += [(self._swap_price(gap, now), self._swap, gap) for gap in latest]
             offers += [(self._wait_price(gap), self._postpone, gap) for gap in self._arriving()]
-        if offers:
-            _, evict, gap = min(offers, key=lambda offer: offer[0])
-            evict(gap)
-        return bool(offers)
+        if not offers:
+            return False
+        price, evict, gap = min(offers, key=lambda offer: offer[0])
+        if price * self.bus > 1 and self.excess[position] <= _TOLERANCE * self.room:
+            return False
+        evict(gap)
+        return True
 
     def _is_open(self, gap: Gap) -> bool:
         return gap.leaves is None and gap.last < self.position < gap.next
@@ -243,27 +257,24 @@ class Evictions:
         gain, drops = self._gain(gap), sum([other.is_dropped for other in self.gaps[gap.storage]])
         if 8 * gain <= gap.storage.nbytes or drops >= MOST_DROPS or gap.next == len(self.ops):
             return inf
-        if gap.is_final:
-            return PER_REPLAY * self.host_price / self._useful(gap, gain)
+        if gap.is_final:  # It is never recomputed, but its sources are held as if it were.
+            is_free = all(self._end(source) + 1 >= gap.next for source in gap.recipe.sources)
+            return PER_REPLAY * self.host_price / self._useful(gap, gain) if is_free else inf
         early = self._needed_with(gap)
         dropped = [other for other in early.values() if other is not None and other.is_dropped]
         segment = [gap, *dropped, *self._segments.get(gap.next, ())]
-        transient = max([self._transient(member, gap.next) for member in segment])
+        transient = max([member.transient for member in segment])
         pinned = self.least[gap.next] + sum([source.nbytes for source in early]) + transient
-        if pinned > 0 or len(segment) > LONGEST_SEGMENT:
+        if pinned > _TOLERANCE * self.room or len(segment) > LONGEST_SEGMENT:
             return inf
         return self._recompute_seconds(gap) / self._useful(gap, gain)
-
-    def _transient(self, gap: Gap, position: int) -> int:
-        """Return how far a recipe's temporaries exceed what the op after it takes."""
-        op = self.ops[position]
-        return max(0, gap.recipe.transient - op.made - op.workspace) if gap.recipe else 0
 
     def _gap_at(self, storage: TracedStorage, position: int) -> Gap | None:
         """Return the gap that a use at that position would split, unless it is in use there."""
         gaps = self.gaps[storage]
-        gap = gaps[bisect_left(gaps, position, key=_last) - 1]
-        return gap if gap.is_final or position < gap.next else None
+        place = bisect_left(gaps, position, key=_last) - 1
+        is_idle = place >= 0 and (gaps[place].is_final or position < gaps[place].next)
+        return gaps[place] if is_idle else None
 
     def _needed_with(self, gap: Gap) -> dict[TracedStorage, Gap | None]:
         """Return the storages that recomputing this one adds to those in use, with their gaps."""
@@ -283,9 +294,11 @@ class Evictions:
     def _drop(self, gap: Gap) -> None:
         gap.is_dropped, gap.leaves, gap.returns = True, gap.last + 1, gap.last + 1
         self._return_at(gap, gap.next)
+        if gap.is_final:
+            return
         position, early = gap.next, self._needed_with(gap)
         segment = self._segments.setdefault(position, [])
-        before = max([self._transient(member, position) for member in segment], default=0)
+        before = max([member.transient for member in segment], default=0)
         segment.append(gap)
         for source, other in early.items():
             self.least[position] += source.nbytes
@@ -293,11 +306,11 @@ class Evictions:
                 self.excess[end + 1 : position + 1] += source.nbytes
                 self.held_until[source] = position
             if other is not None:
-                if other.is_dropped:
+                if other.is_dropped and not other.is_final:
                     self._segments[other.next].remove(other)
-                    segment.append(other)
+                segment += [other] * other.is_dropped
                 self._split(other, position)
-        self.excess[position] += max([self._transient(g, position) for g in segment]) - before
+        self.excess[position] += max([member.transient for member in segment]) - before
 
     def _split(self, gap: Gap, position: int) -> None:
         rest = Gap(gap.storage, position, max(gap.next, position + 1), gap.is_final)

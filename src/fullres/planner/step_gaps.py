@@ -35,6 +35,10 @@ class Gap:
     downloaded: float | None = None  # the time at which an early D2H copy ends
 
     @property
+    def transient(self) -> int:
+        return self.recipe.transient if self.recipe else 0
+
+    @property
     def ready(self) -> int:
         """The position from which the storage has the values that it keeps through the gap."""
         writes = self.storage.writes

@@ -20,6 +20,7 @@ class StepHistory:
     def __init__(self) -> None:
         self.peak: int | None = None  # expected of this step, and None in the first
         self.tiles_more = False
+        self.prefers_tiles = False  # in this step, although untiled ops would fit
         self._made: list[int] = []  # the running total of bytes, after each op of the forward pass
         self._alive: list[int] = []  # at each op of the backward pass
         self._start = self._most = 0
@@ -38,7 +39,7 @@ class StepHistory:
         return self._made[-1] if self._made else 0
 
     def needs_tiles(self, capacity: int) -> bool:
-        return self._scale * self._all_whole_in > capacity
+        return self.prefers_tiles or self._scale * self._all_whole_in > capacity
 
     def largest_whole(self, capacity: int) -> int:
         """Return the size of the largest tensor that ops should take whole."""

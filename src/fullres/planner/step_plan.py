@@ -11,10 +11,13 @@ Where the copies cannot keep up, the storages that are cheapest to recompute are
 decides cost and never values, and one for less room is valid for more.
 """
 
+from dataclasses import replace
+from math import inf
+
 from ..devices.typical import Rates
 from .step_evictions import Evictions
-from .step_schedule import StepPlan, schedule
-from .step_trace import StepTrace
+from .step_schedule import Action, StepPlan, schedule, simulate, timeline
+from .step_trace import StepOp, StepTrace, TracedStorage
 
 
 def plan_step(
@@ -25,9 +28,40 @@ def plan_step(
     No storage from before the position `start` is moved. With `spacing`, each op gets that many
     times its results' size on top, so that a fragmented allocator finds one range for them.
     """
-    needs = [op.growth + op.workspace + int(spacing * op.made) - room for op in trace.ops]
-    if max(needs, default=0) <= 0:
-        return schedule(trace, [], needs, rates, host_room)
-    evictions = Evictions(trace, needs, room, rates, host_room, start)
-    gaps = evictions.choose()
-    return None if gaps is None else schedule(trace, gaps, evictions.excess, rates, host_room)
+    phases, originals = _in_phases(trace)
+    needs = [op.growth + op.workspace + int(spacing * op.made) - room for op in phases.ops]
+    plan = StepPlan()
+    if max(needs, default=0) > 0:
+        times = [time for time in timeline(trace, rates) for _ in range(2)][:-1]
+        evictions = Evictions(phases, needs, times, room, rates, host_room, 2 * start)
+        if (gaps := evictions.choose()) is None:
+            return None
+        by_phase = schedule(gaps, evictions.excess, times, rates.bus)
+        plan = replace(by_phase, actions={})
+        for phase, actions in sorted(by_phase.actions.items()):
+            plan.actions.setdefault(phase // 2, []).extend(
+                Action(move, originals[storage], frozenset([p // 2 for p in replays]))
+                for move, storage, replays in actions
+            )
+    plan.seconds = simulate(trace, plan, rates, host_room)
+    plan.stalled = plan.seconds - simulate(trace, plan, rates._replace(bus=inf), plan.host_bytes)
+    return plan
+
+
+def _in_phases(trace: StepTrace) -> tuple[StepTrace, dict[TracedStorage, TracedStorage]]:
+    """Return a trace with two positions for each op, and the original of each of its storages.
+
+    The operands come back in the first phase. What was needed only to recompute them can leave
+    again before the second, in which the op runs.
+    """
+    twins: dict[TracedStorage, TracedStorage] = {}
+    for storage in {*trace.storages, *[read for op in trace.ops for read in op.reads]}:
+        born, died = 2 * storage.born + 1, 2 * storage.died + 1
+        uses = [2 * p + phase for p in storage.uses for phase in (0, 1) if 2 * p + phase >= born]
+        writes = [2 * p + 1 for p in storage.writes]
+        twins[storage] = replace(storage, born=born, died=died, uses=uses, writes=writes)
+    phases = StepTrace(storages=[twins[storage] for storage in trace.storages])
+    for op in trace.ops:
+        reads = [twins[read] for read in op.reads]
+        phases.ops += StepOp(0.0, op.growth - op.made, []), replace(op, reads=reads)
+    return phases, {twin: storage for storage, twin in twins.items()}

@@ -1,7 +1,6 @@
 """Gives each copy of a step's plan its place among the ops, and works out the step's time."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from heapq import heappop, heappush
@@ -38,6 +37,7 @@ class StepPlan:
     host_bytes: int = 0
     recomputed_bytes: int = 0
     seconds: float = 0.0  # of the kernels, with their waits for copies and for the host
+    stalled: float = 0.0  # the waits for copies
 
     def add(self, position: int, move: Move, gap: Gap) -> None:
         replays = gap.recipe.replays if gap.recipe and move is Move.DROP else frozenset[int]()
@@ -52,11 +52,9 @@ def timeline(trace: StepTrace, rates: Rates) -> list[float]:
     return times
 
 
-def schedule(
-    trace: StepTrace, evicted: list[Gap], excess: Sequence[int] | Any, rates: Rates, host_room: int
-) -> StepPlan:
+def schedule(evicted: list[Gap], excess: Any, times: list[float], bus: float) -> StepPlan:
     """Return the plan that evicts these gaps. `excess` is what they leave at each position."""
-    plan, times, excess = StepPlan(), timeline(trace, rates), np.array(excess, np.int64)
+    plan = StepPlan()
     for gap in evicted:
         if gap.is_dropped:
             plan.add(gap.last + 1, Move.DROP, gap)
@@ -64,11 +62,10 @@ def schedule(
             plan.add(gap.next, Move.RESTORE, gap)
             plan.recomputed_bytes += gap.is_dropped * gap.storage.nbytes
     swapped = [gap for gap in evicted if not gap.is_dropped]
-    _place_downloads(plan, evicted, times, excess, rates.bus)
-    _place_uploads(plan, swapped, times, excess, rates.bus)
+    _place_downloads(plan, evicted, times, excess, bus)
+    _place_uploads(plan, swapped, times, excess, bus)
     for actions in plan.actions.values():
         actions.sort(key=lambda action: action.move.value)
-    plan.seconds = _simulate(trace, plan, rates, host_room)
     return plan
 
 
@@ -138,7 +135,7 @@ def _place_uploads(
     for gap in sorted(swapped, key=lambda gap: -gap.next):
         if not gap.is_final:
             latest = min(latest, times[gap.next]) - TUNING.copy_margin * gap.storage.nbytes / bus
-            wanted.append((gap, bisect_right(times, latest) - 2))
+            wanted.append((gap, bisect_right(times, latest) - 3))
     for gap, begins in reversed(wanted):
         begins = min(gap.returns, max(begins, (gap.leaves or 0) + 1))
         blocked = np.flatnonzero(excess[begins : gap.returns] + gap.storage.nbytes > 0)
@@ -148,7 +145,8 @@ def _place_uploads(
             plan.add(begins, Move.UPLOAD, gap)
 
 
-def _simulate(trace: StepTrace, plan: StepPlan, rates: Rates, host_room: int) -> float:
+def simulate(trace: StepTrace, plan: StepPlan, rates: Rates, host_room: int) -> float:
+    """Return the seconds of a step that follows the plan."""
     ops, now, host, down, up = trace.ops, 0.0, 0.0, 0.0, 0.0
     on_disk = max(0.0, 1 - host_room / max(1, plan.host_bytes))
     per_byte = 1 / rates.bus + on_disk / TYPICAL_DISK

@@ -12,8 +12,9 @@ from ...devices.base import Backend
 from ...devices.registry import backend_for
 from ...devices.tuning import TUNING
 from ...memory.oom import InternalOOM, is_refusal
-from ...planner.autotune import Autotuner
+from ...planner.autotune import Autotuner, Tiling
 from ...planner.step_history import StepHistory
+from ...planner.step_schedule import StepPlan
 from ..calls.footprint import Footprint, footprint, workspace_of
 from ..calls.meta import Prediction
 from ..calls.op_info import OpCall
@@ -29,6 +30,7 @@ from .base import NOT_RUN, Router
 
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
 _LONGEST_PINNING = 5.0  # seconds, after one step
+_WORTH_A_TRIAL = 0.15  # the share of a plan's time in stalls, from which tiles are tried
 _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops before it
 
 
@@ -51,7 +53,7 @@ class WholeFirst(Router):
         self.is_following = self.logs_next = False  # The plan says which ops to record for replay.
         self.is_tiling = False  # whether the last step needed tiles
         self._is_partial = False  # whether the history has missed part of this step
-        self._plan_is_short = False
+        self._plan_is_short, self._planned_bytes = False, 0
 
     def try_eagerly(self, call: OpCall, backward_pass: int) -> Any:
         if backward_pass < 0:
@@ -99,31 +101,41 @@ class WholeFirst(Router):
             self._will_gather = False
             self.compactor.gather()  # now that the optimiser has its state, and little else lives
 
-    def prepare(self, host_bytes: int, is_short: bool) -> None:
-        """Get ready to follow a plan that swaps that much."""
+    def accepts(self, plan: StepPlan, scale: float, made: int) -> bool:
+        """Get ready for a plan, unless tiles are quicker. Its forward pass has `made` bytes."""
+        self._planned_bytes = int(scale * made)
+        is_slow = plan.stalled > _WORTH_A_TRIAL * plan.seconds
+        if is_slow and self.autotuner.begin_step() is not Tiling.LEAST:
+            self.history.prefers_tiles = True
+            return False
+        self.pool.headroom = -self.pool.overdraft  # A plan may exceed its room by a little.
         self._read_capacity()
-        self.offloader.largest_whole = int(self._capacity * TUNING.untiled_tensor_share)
-        self._plan_is_short = is_short
-        self.pool.below.prepare(host_bytes, _LONGEST_PINNING)
+        self.offloader.largest_whole = self._capacity
+        self._plan_is_short = bool(plan.actions)
+        self.pool.below.prepare(int(scale * plan.host_bytes), _LONGEST_PINNING)
+        return True
 
     def stop_following(self) -> None:
         """Take over in the middle of a step, which the history has not seen so far."""
         self.is_following, self._is_partial = False, True
+        self.pool.headroom = max(0, self.pool.headroom)
 
     def end_step(self) -> None:
         self._ops, self._step_pass = 0, -1  # until the next op of a forward pass
         self.offloader.end_step()
+        self.pool.headroom = max(0, self.pool.headroom)
         made, lap = self.history.made, self.clock.lap()
         if self.is_following or self._is_partial:
             is_short, is_ample = self.under_pressure, self.is_following and not self._plan_is_short
             self.history.forget_step()
+            self.is_tiling &= not self.is_following
+            self.autotuner.end_step(self._planned_bytes * self.is_following, None)
         else:
             missing = self.history.end_step(self._capacity) - self._capacity
             is_short, is_ample = missing > 0, 8 * missing < -self._capacity
             self.is_tiling = is_short and self.history.needs_tiles(self._capacity)
-            if self.is_tiling:
-                self.autotuner.end_step(made, lap)
-        self.is_following = self._is_partial = False
+            self.autotuner.end_step(made * self.is_tiling, lap)
+        self.is_following = self._is_partial = self.history.prefers_tiles = False
         if is_ample and self.under_pressure:
             self.leave_pressure()
             self.pool.headroom = 0
@@ -213,7 +225,8 @@ class WholeFirst(Router):
     def _suits(self, call: OpCall, largest: int, total: int) -> bool:
         """Return whether the call's tensors leave room enough for swapping the others."""
         most = self.offloader.largest_whole
-        if largest > most or total > self._capacity * TUNING.untiled_op_share:
+        share = 1 if self.is_following else TUNING.untiled_op_share
+        if largest > most or total > self._capacity * share:
             return False
         # A pending gradient may wait for others, with which it shares its large inputs.
         may_wait = self._step_pass is not None and (call.info.is_pointwise or total < self.large)
@@ -226,7 +239,7 @@ class WholeFirst(Router):
         """
         offloader, capacity = self.offloader, self._capacity
         if self._was_short and not self.history.made:
-            self.history.tiles_more = self.autotuner.begin_step()
+            self.history.tiles_more = self.autotuner.begin_step() is Tiling.MORE
         peak = self.history.add_forward(nbytes, alive)
         offloader.largest_whole = self.history.largest_whole(capacity)
         expected = alive + capacity // 4 if peak is None else peak

@@ -132,15 +132,14 @@ class StepRunner:
 
     def _choose_plan(self, known: KnownStep, call: OpCall) -> None:
         """Take up the plan for this step's size and for the room that there is now."""
-        pool, step, table = self.pool, known.traced, None
+        pool, step = self.pool, known.traced
         gauge = step.trace.ops[step.gauge]
         self._scale = scale = max(footprint(call).nbytes, 1) / max(gauge.made, 1)
         pool.measure()
-        if scale * step.least_capacity <= pool.capacity:
-            grown = gauge.growth - gauge.made
-            room = (pool.room + pool.headroom) / scale + grown - step.untracked
-            table = known.table(room, pool.limit / scale, self.costs)
-        if table is None:
+        grown = gauge.growth - gauge.made
+        room = (pool.room + pool.headroom) / scale + grown - step.untracked
+        table = known.table(room, pool.limit / scale, self.costs)
+        if table is None or not self.router.accepts(table.plan, scale, step.made):
             self.router.is_following = False
             return
         if table is not self._last_table:
@@ -148,8 +147,7 @@ class StepRunner:
             sizes = [format_size(scale * n) for n in (plan.host_bytes, plan.recomputed_bytes)]
             _LOG.info("following a plan for %d ops: swap %s, recompute %s", len(step.infos), *sizes)
         self._follower = Follower(self._direct, step, table, scale, self._give_up)
-        self._retries_before, pool.headroom = self._retries(), 0
-        self.router.prepare(int(scale * table.plan.host_bytes), bool(table.plan.actions))
+        self._retries_before = self._retries()
 
     def _note_overflow(self) -> None:
         if self._follower is not None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ...devices.tuning import TUNING
 from ...planner.cost_model import CostModel
 from ...planner.step_trace import StepOp, StepTrace, TracedStorage
 from ..calls.footprint import footprint, workspace_of
@@ -24,10 +23,10 @@ class TracedStep:
 
     trace: StepTrace = field(default_factory=StepTrace)
     infos: list[OpInfo] = field(default_factory=list)
-    least_capacity: float = 0  # in which no op needs tiles
     untracked: int = 0  # the most by which small tensors and workspaces grew
     # The position of the first large layer. Its result tells how the sizes of a step compare.
     gauge: int = 0
+    made: int = 0  # the bytes of the forward pass's results
     ample_room: int = 0  # in which nothing need move
     workspaces: dict[int, int] = field(default_factory=dict)  # the large ones, by position
     watched: set[int] = field(default_factory=set)  # positions that must take the general way
@@ -58,7 +57,6 @@ class Tracer:
                 self._traced[record] = made[-1]
                 step.trace.storages.append(made[-1])
         nbytes, flops = footprint(call) if call.device == storages.device else (0, 0)
-        sizes = [storage.nbytes for storage in (*reads, *made)]
         read = sum([tensor.numel() * tensor.itemsize for tensor in call.tensors])
         written = sum([tensor.numel() * tensor.itemsize for tensor in tensors_in((returned,))])
         traffic = (1 + info.rereads) * read + written
@@ -70,6 +68,7 @@ class Tracer:
             step.workspaces[position], op.workspace = workspace, max(0, workspace - slack)
         step.ample_room = max(step.ample_room, op.growth + op.workspace)
         if (number := torch_private.backward_pass()) < 0:
+            step.made += nbytes
             op.is_replayable = self.log.can_replay(call, nbytes)
             if info.name == "native_dropout" and len(made) == 2:
                 op.is_replayable, op.reads, made[1].can_drop = True, [*reads, made[1]], False
@@ -82,11 +81,6 @@ class Tracer:
             step.watched.add(position)
             for storage in reads:
                 storage.can_drop = False
-        if sizes and not info.is_foreach:
-            least = max(
-                max(sizes) / TUNING.untiled_tensor_share, sum(sizes) / TUNING.untiled_op_share
-            )
-            step.least_capacity = max(step.least_capacity, least)
         step.untracked = max(step.untracked, storages.pool.other - self._other)
         step.trace.ops.append(op)
         step.infos.append(info)
