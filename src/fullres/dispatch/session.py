@@ -21,7 +21,7 @@ from ..memory.tiers.spill_dir import SpillDir
 from ..sizes import MIB, Size, format_size
 from . import leftovers, mkldnn
 from .aside import StandAside
-from .calls.op_info import INFOS, READ_BY_POINTER, OpCall, OpInfo, info_of
+from .calls.op_info import INFOS, READ_BY_POINTER, OpCall, OpInfo, info_of, tensors_in
 from .device_selection import DeviceSelection
 from .engine.engine import SMALLEST_LIMIT, Engine
 from .engine.live_tensors import LiveStorage, live_storages
@@ -165,6 +165,10 @@ class Session:
                     if engine is None or engine.steps is None or info.is_view:
                         return self._run(OpCall(info, args, kwargs))
                     in_file = standby.engines and standby.is_involved(OpCall(info, args, kwargs))
+                    if engine.steps.streamer.is_awake and engine.stream_for(
+                        call := OpCall(info, args, kwargs), not in_file
+                    ):
+                        return engine.run(call)
                     return engine.steps.run(info, args, kwargs, self._run, not in_file)
                 finally:
                     self._depth -= 1
@@ -180,6 +184,9 @@ class Session:
         if op is _CONVOLUTION and torch_private.is_tracing():
             return self.mode.call_traced(args)
         if info.is_composite:
+            if engine is not None and engine.storages.virtual_bytes:
+                for tensor in tensors_in(args):  # Its views will not tell which are weights.
+                    engine.storages.find_weight(tensor)
             with self.sizes_in_memory(op, args) as resident, self.mode.pushed():
                 return quantile.expand(op, resident, kwargs)
         if op is mkldnn.TO_MKLDNN and mkldnn.is_wrapped(
@@ -216,6 +223,7 @@ class Session:
         try:
             with self._inside():
                 engine.backend.follow_stream()
+                engine.catch_up()
                 yield engine
         except InternalOOM as oom:
             raise engine.budget_error(oom, what) from None

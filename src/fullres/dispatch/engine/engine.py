@@ -16,11 +16,14 @@ from ...ops.registry import Unsupported
 from ...planner.cost_model import CostModel
 from ...runtime.executor import Executor
 from ...sizes import MIB, format_size
+from ..calls import foreach
+from ..calls.footprint import footprint
 from ..calls.meta import Prediction, predict
 from ..calls.op_info import OpCall
-from ..execute import lazy
+from ..execute import foreach_tiles, lazy
 from ..execute.eager import run_whole
 from ..execute.random_ops import RandomOps
+from ..offload.streaming import StateStreamer
 from ..policy.base import NOT_RUN, Router
 from ..policy.cpu import TilesFirst
 from ..policy.gpu import WholeFirst
@@ -35,6 +38,7 @@ from .batch_search import BatchSearch
 from .live_tensors import LiveStorage, earlier_results
 from .observer import Observer
 from .oom_message import describe
+from .update_queue import UpdateQueue
 from .usage import Usage, UsageMeter
 
 SMALLEST_LIMIT = 32 * MIB  # The interpreter's own ups and downs would use up a smaller budget.
@@ -69,7 +73,9 @@ class Engine:
                 self.storages.offloading.close()
         self.pool: MemoryPool = self.storages.pool
         self.pool.on_refusal = self._follow_other_programs
-        self.executor: Executor = Executor(CostModel(self.pool, backend, tile), between_tasks)
+        self.updates: UpdateQueue | None = None
+        self._between_tasks = between_tasks
+        self.executor: Executor = Executor(CostModel(self.pool, backend, tile), self._after_task)
         self.executor.unfinished += earlier.executor.unfinished if earlier else []
         self.materializer = Materializer(self.storages, self.executor, backend.folder)
         self.random_ops = RandomOps(self.pool, 0)
@@ -86,9 +92,12 @@ class Engine:
         self.observer = observe(self)
         self.pace, self._lost_seconds = PaceMeter(backend.timestamp), 0.0
         self.steps: StepRunner | None = None
+        self.streamer: StateStreamer | None = None
         if isinstance(self.router, WholeFirst):
+            self.streamer = StateStreamer(self.router.offloader)
+            self.updates = UpdateQueue(self.streamer, self._run)
             self.steps = StepRunner(
-                self.router, self.pace, lambda: self.observer.in_backward is None
+                self.router, self.pace, lambda: self.observer.in_backward is None, self.streamer
             )
         self._backward_passes: set[int] = set()
         self._deferred = self.final_peak = self._helped = 0
@@ -113,6 +122,31 @@ class Engine:
                 raise
             refused = InternalOOM(predict(call).need)
             raise self.budget_error(refused, info.name, call.records) from error
+
+    def stream_for(self, call: OpCall, is_ours: bool) -> bool:
+        """Get ready for a call while state is streamed, and return whether `run` must have it.
+
+        It `is_ours` unless another engine holds an operand.
+        """
+        assert self.streamer is not None
+        assert self.updates is not None
+        if is_ours and self.updates.accepts(call):
+            return True
+        if self.updates.calls and (not is_ours or self.updates.must_precede(call)):
+            self.catch_up()
+        if not self.updates.calls:
+            self.router.enter_pressure()
+            self.streamer.before_call(call)
+        return False
+
+    def catch_up(self) -> None:
+        """Run the optimiser's calls that are queued."""
+        if self.updates is not None and self.updates.calls:
+            try:
+                self.router.enter_pressure()
+                self.updates.run()
+            except InternalOOM as oom:
+                raise self.budget_error(oom, "the optimiser's step") from None
 
     def budget_error(
         self, oom: InternalOOM, op: str, arguments: Iterable[StorageRecord] = ()
@@ -159,8 +193,11 @@ class Engine:
     def end(self) -> None:
         """End the budget. The storages keep their values, for `close` or for the next engine."""
         try:
+            self.catch_up()
             self.observer.close()  # its warnings may have been made errors
         finally:
+            if self.streamer is not None and self.streamer.is_awake:
+                self.streamer.sleep()
             self.pace.close()
             self.router.close()
             self.backend.probe.stop()
@@ -174,6 +211,11 @@ class Engine:
             self.storages.offloading.close()
         self.storages.records.clear()
         self.pool.close()
+
+    def _after_task(self, done: int, total: int) -> None:
+        """Let the program interrupt a pipeline, unless that would cut a queued call in two."""
+        if self.updates is None or not self.updates.is_running:
+            self._between_tasks(done, total)
 
     def _set_sizes(self) -> None:
         piece = self._tile or self.backend.tile_size(self.pool.limit)
@@ -214,10 +256,12 @@ class Engine:
             raise self._error(excess)
         if call.virtual and info.name in _OF_NO_MEMORY:
             return _OF_NO_MEMORY[info.name]
+        if self.updates is not None and (call.virtual or info.is_foreach) and self._queues(call):
+            return self.updates.add(call)
         if (returned := self.router.try_eagerly(call, number)) is not NOT_RUN:
             return returned
-        if info.is_foreach and isinstance(call.args[0], (list, tuple)) and len(call.args[0]) > 1:
-            return self._one_by_one(call)
+        if info.is_foreach and (returned := self._by_element(call)) is not NOT_RUN:
+            return returned
         prediction = predict(call)
         has_rule = (info.rule is not None or info.is_rng) and prediction.results is not None
         if has_rule and self._worth_deferring(call, prediction) and (built := self._build(call)):
@@ -228,6 +272,23 @@ class Engine:
             if not has_rule or not info.is_repeatable or not (built := self._build(call)):
                 raise
         return self._commit(call, built)
+
+    def _queues(self, call: OpCall) -> bool:
+        """Start to stream if much state is missing, and return whether to queue the call."""
+        streamer, updates = self.streamer, self.updates
+        assert streamer is not None
+        assert updates is not None
+        if not updates.accepts(call):
+            if not streamer.is_awake:
+                streamer.note_misses(call)
+            return False
+        if not streamer.is_awake:
+            away = sum([record.nbytes for record in call.virtual])
+            if away + max(0, footprint(call).nbytes - self.pool.room) <= streamer.window:
+                return False
+            streamer.wake()
+        self.router.enter_pressure()
+        return True
 
     def _worth_deferring(self, call: OpCall, prediction: Prediction) -> bool:
         if call.device != self.device:
@@ -293,17 +354,27 @@ class Engine:
             self.observer.ran_whole(call.info.name, size)
         return returned
 
-    def _one_by_one(self, call: OpCall) -> Any:
-        """Run an op over lists of tensors once per element, so that only those need be resident."""
-        results: list[Tensor] = []
-        for i in range(len(call.args[0])):
-            args = tuple(
-                a[i : i + 1] if isinstance(a, (list, tuple)) or _is_scalar_list(call, a) else a
-                for a in call.args
-            )
-            kwargs = {k: a[i : i + 1] if isinstance(a, list) else a for k, a in call.kwargs.items()}
-            results += self._run(OpCall(call.info, args, kwargs)) or []
-        return results if call.info.returns_tensors else None
+    def _by_element(self, call: OpCall) -> Any:
+        """Run a call over lists one element at a time, and a large one in tiles.
+
+        Returns `NOT_RUN` if the call has to run as it is.
+        """
+        length, info = foreach.length_of(call), call.info
+        if length > 1:
+            parts = [self._run(foreach.select(call, [place])) for place in range(length)]
+            return [part[0] for part in parts] if info.returns_tensors else None
+        nbytes = footprint(call).nbytes + sum([record.nbytes for record in set(call.records)])
+        is_large = self.backend.is_asynchronous or self.forced or 2 * nbytes > self.pool.capacity
+        if not length or not is_large or call.device != self.device:
+            return NOT_RUN
+        try:
+            if not foreach.is_elementwise(info) or info.name == "_foreach_copy":
+                return foreach_tiles.as_plain_ops(call, self._run) or None
+            built = foreach_tiles.build(self.storages, call, self.observer.locate(info.name))
+        except Unsupported:
+            return NOT_RUN
+        result = self._commit(call, built)
+        return [result] if info.returns_tensors else None
 
     def _watch_backward(self, number: int) -> None:
         if not self._backward_passes:
@@ -331,12 +402,9 @@ class Engine:
             is_short = self.router.under_pressure and not self.forced
             self.pace.end_step(self._lost_seconds - before if is_short else None)
         (self.steps or self.router).end_backward(number)
+        if self.streamer is not None and not self._backward_passes:
+            self.streamer.end_backward()
         self.observer.backward_ended()
         if (now := perf_counter()) >= self._next_look:  # Windows pages, and refuses nothing.
             self._next_look = now + _SECONDS_PER_LOOK
             self._follow_other_programs()
-
-
-def _is_scalar_list(call: OpCall, argument: Any) -> bool:
-    """Return whether this tensor holds the scalars of `_foreach_addcdiv_` or its kin."""
-    return isinstance(argument, Tensor) and argument.dim() == 1 and "addc" in call.info.name

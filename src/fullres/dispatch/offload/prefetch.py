@@ -54,7 +54,8 @@ class Prefetcher:
     def _in_order_of_need(self) -> list[StorageRecord]:
         """Return the evicted storages, the first needed last. Sources go with what they give."""
         ordered: dict[StorageRecord, None] = {}
-        stack = sorted([*self.swapper.handles, *self.remat.recipes], key=_urgency)
+        swapped = [record for record in self.swapper.handles if not record.is_lasting]
+        stack = sorted([*swapped, *self.remat.recipes], key=_urgency)
         while stack:
             if (record := stack.pop()) not in ordered:
                 ordered[record] = None

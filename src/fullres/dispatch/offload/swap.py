@@ -21,6 +21,7 @@ class Download:
     handle: Any
     transfer: Transfer | None  # None if the kernels have already waited for it
     done_at: float  # by the cost model's clock
+    version: int | None  # of an exposed weight, at the time of the copy
 
     def wait(self) -> None:
         if self.transfer is not None:
@@ -46,17 +47,23 @@ class Swapper:
         self.downloads: dict[StorageRecord, Download] = {}  # of resident storages
         self.handles: dict[StorageRecord, Any] = {}  # of swapped storages
         self.uploads: dict[StorageRecord, Upload] = {}
+        self.returned: list[StorageRecord] = []  # lasting storages that came back unannounced
         self.downloaded_bytes = self.uploading_bytes = 0
 
     def start_download(self, record: StorageRecord, done_at: float) -> None:
         storage = record.storage()
         assert storage is not None
-        self.downloads[record] = Download(*self.pool.below.write(bytes_in(storage)), done_at)
+        version = _version_of(record)
+        handle, transfer = self.pool.below.write(bytes_in(storage))
+        self.downloads[record] = Download(handle, transfer, done_at, version)
         self.downloaded_bytes += record.nbytes
         self.pool.spilled += record.nbytes
 
     def swap_out(self, record: StorageRecord) -> None:
         """Free the memory of a storage whose download has started."""
+        if (download := self.downloads[record]).version != _version_of(record):
+            self.discard(record)  # A thread that the mode does not see has written to it since.
+            self.start_download(record, download.done_at)
         self.downloads[record].wait()
         self.handles[record] = self.downloads.pop(record).handle
         self.downloaded_bytes -= record.nbytes
@@ -102,9 +109,12 @@ class Swapper:
 
     def swap_in(self, record: StorageRecord, keep_copy: bool) -> None:
         """Make a storage resident. With `keep_copy`, it can leave again without a download."""
+        if record.is_lasting and record not in self.uploads:
+            self.returned.append(record)
         install(self.storages, record, storage_of(self._read(record)))
-        if keep_copy and not record.is_exposed:
-            self.downloads[record] = Download(self.handles.pop(record), None, 0.0)
+        if keep_copy and (not record.is_exposed or record.witness is not None):
+            handle = self.handles.pop(record)
+            self.downloads[record] = Download(handle, None, 0.0, _version_of(record))
             self.downloaded_bytes += record.nbytes
             self.pool.away -= record.nbytes
         else:
@@ -127,6 +137,10 @@ class Swapper:
         for record in [*self.downloads, *self.uploads]:
             self.discard(record)
         self.handles.clear()
+
+
+def _version_of(record: StorageRecord) -> int | None:
+    return None if record.witness is None else torch_private.version_of(record.witness)
 
 
 def bytes_in(storage: UntypedStorage) -> Tensor:

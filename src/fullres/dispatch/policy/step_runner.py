@@ -14,6 +14,7 @@ import torch
 from ...sizes import format_size
 from ..calls.footprint import footprint
 from ..calls.op_info import OpCall, OpInfo
+from ..offload.streaming import StateStreamer
 from ..pytorch import torch_private
 from .base import NOT_RUN
 from .direct import DirectCalls
@@ -29,7 +30,11 @@ _LOG = logging.getLogger("fullres")
 class StepRunner:
     """Owns the position in the running step, and its tracer or its follower."""
 
-    def __init__(self, router: WholeFirst, pace: PaceMeter, sees_all: Callable[[], bool]) -> None:
+    def __init__(
+        self, router: WholeFirst, pace: PaceMeter, sees_all: Callable[[], bool],
+        streamer: StateStreamer,
+    ) -> None:  # fmt: skip
+        self.streamer = streamer
         self.router, self.offloader, self._sees_all = router, router.offloader, sees_all
         self.storages, self.pool, self.costs = router.storages, router.pool, router.costs
         self.pace, self.followed_steps, self.cache = pace, 0, StepCache()
@@ -137,7 +142,8 @@ class StepRunner:
         self._scale = scale = max(footprint(call).nbytes, 1) / max(gauge.made, 1)
         pool.measure()
         grown = gauge.growth - gauge.made
-        room = (pool.room + pool.headroom) / scale + grown - step.untracked
+        claimed = self.streamer.begin_step(int(scale * (step.ample_room - grown)))
+        room = (pool.room + pool.headroom - claimed) / scale + grown - step.untracked
         table = known.table(room, pool.limit / scale, self.costs)
         if table is None or not self.router.accepts(table.plan, scale, step.made):
             self.router.is_following = False

@@ -270,6 +270,14 @@ def compiled_call() -> tuple[Any, Any, dict[str, Any]] | None:
     return None
 
 
+def is_in_optimizer_step() -> bool:
+    """Return whether this thread is in the `step` of any subclass of `torch.optim.Optimizer`."""
+    return any(frame.f_code is _STEP_WRAPPER for frame, _ in walk_stack(sys._getframe()))
+
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
 def is_in_compiled_code() -> bool:
     return compiled_call() is not None
 
@@ -504,6 +512,18 @@ def become(tensor: Tensor, other: Tensor) -> None:
 def base_of(tensor: Tensor) -> Tensor | None:
     with _C.DisableTorchFunction():
         return tensor._base
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """Return a tensor without memory, whose version rises whenever that of `tensor` does."""
+    with below_the_mode(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
+    return witness
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
 
 
 def holders_of(tensor: Tensor) -> int:

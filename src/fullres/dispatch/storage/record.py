@@ -12,7 +12,7 @@ from ..pytorch import torch_private
 
 
 class State(Enum):
-    """Where a storage's values are. In the last three states it is virtual: it has no memory."""
+    """Where a storage's values are. In the last four states it is virtual: it has no memory."""
 
     RESIDENT = auto()  # in its own memory, which fullres may take away
     ESCAPED = auto()  # in its own memory for good, because other code knows the address
@@ -20,10 +20,11 @@ class State(Enum):
     LAZY = auto()  # in a node, which has blocks or is computed in tiles
     SWAPPED = auto()  # in the backing store, in one piece
     DROPPED = auto()  # nowhere, until the ops that made them have run again
+    QUEUED = auto()  # nowhere, until the optimiser's call that makes them has had its turn
 
 
 _NO_VIEW = View((), ())
-_VIRTUAL = State.LAZY, State.SWAPPED, State.DROPPED
+_VIRTUAL = State.LAZY, State.SWAPPED, State.DROPPED, State.QUEUED
 _TRANSITIONS = {
     State.RESIDENT: (State.ESCAPED, *_VIRTUAL),
     State.ESCAPED: (),
@@ -31,6 +32,7 @@ _TRANSITIONS = {
     State.LAZY: (State.LAZY, State.RESIDENT, State.MAPPED),
     State.SWAPPED: (State.RESIDENT, State.LAZY),
     State.DROPPED: (State.RESIDENT, State.LAZY),
+    State.QUEUED: (State.RESIDENT, State.LAZY),
 }
 
 
@@ -39,8 +41,8 @@ class StorageRecord:
 
     __slots__ = (
         "activation", "born_in", "borrows", "busy", "counted", "dtype", "held", "is_exposed",
-        "is_virtual", "key", "nbytes", "node", "position", "state", "stays", "storage", "used",
-        "view",
+        "is_lasting", "is_virtual", "is_weight", "key", "nbytes", "node", "position", "state",
+        "stays", "storage", "used", "view", "witness",
     )  # fmt: skip
 
     def __init__(self, key: int, storage: "ref[UntypedStorage]", activation: bool) -> None:
@@ -59,6 +61,9 @@ class StorageRecord:
         # It was made out of the budget's sight, so a thread or a pointer may write to it unseen.
         self.is_exposed = False
         self.stays = False  # at its address, in case a pointer from before the budget is on it
+        self.is_weight = False  # whether it has been seen as a `Parameter`
+        self.is_lasting = False  # whether it is streamed, as a weight or an optimiser's buffer
+        self.witness: Tensor | None = None  # Its version counts the writes to an exposed weight.
 
     def move_to(self, state: State, node: Node | None = None) -> None:
         """Change the state. A lazy storage takes the node that holds its values from now on."""

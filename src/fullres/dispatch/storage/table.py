@@ -9,6 +9,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from ...ir.box import is_dense, whole
 from ...ir.node import Node
@@ -77,6 +78,7 @@ class StorageTable:
         self.offloading: Offloading | None = None
         self.nbytes = self.state_bytes = 0  # resident, on the device
         self.virtual_bytes = self.freezes = 0
+        self.lasting_bytes = self.lasting_resident = 0  # of the state that is being streamed
         self.highest = 0  # the most resident bytes, since someone last set this to zero
         self.is_unwatched = False  # while the budget's own thread passes no dispatch mode
         self.position = 0  # the bytes that ops have computed so far, by which storages age
@@ -94,6 +96,17 @@ class StorageTable:
     def find(self, tensor: Tensor) -> StorageRecord | None:
         return self.records.get(torch_private.storage_key(tensor))
 
+    def find_weight(self, tensor: Tensor) -> StorageRecord | None:
+        """Do what `find` does, and note whether the tensor is a parameter or a view of one."""
+        record = self.find(tensor)
+        if record is not None and not record.is_weight:
+            weight = tensor if isinstance(tensor, Parameter) else torch_private.base_of(tensor)
+            if isinstance(weight, Parameter):
+                record.is_weight = True
+                if record.is_exposed and not weight.is_inference():
+                    record.witness = torch_private.version_witness(weight)
+        return record
+
     def virtual_records(self) -> list[StorageRecord]:
         return [record for record in list(self.records.values()) if record.is_virtual]
 
@@ -107,6 +120,7 @@ class StorageTable:
         )
         if not record.is_virtual and (record.nbytes != storage.nbytes() or retyped):
             self._uncount(record)
+            self.lasting_bytes += record.is_lasting * (storage.nbytes() - record.nbytes)
             record.nbytes, record.dtype = storage.nbytes(), tensor.dtype
             record.view = view = View.of(tensor)
             dense = tensor.is_contiguous() or is_dense(view.shape, view.strides)
@@ -165,6 +179,28 @@ class StorageTable:
         record.nbytes, record.view, record.dtype = node.nbytes, view, node.dtype
         record.move_to(State.LAZY, node)
         self.virtual_bytes += record.nbytes
+
+    def new_queued(self, layout: Layout, nbytes: int) -> Tensor:
+        """Return a tensor without memory, for the result of a call that will run later."""
+        tensor = torch_private.new_virtual(layout, nbytes, self.device)
+        record = self._new_record(storage_of(tensor), activation=False)
+        record.nbytes, record.view, record.dtype = nbytes, View.of(tensor), layout.dtype
+        record.move_to(State.QUEUED)
+        self.virtual_bytes += nbytes
+        return tensor
+
+    def abandon(self, record: StorageRecord) -> None:
+        """Stop tracking a storage, as if it had died."""
+        self._forget(record.key)
+
+    def set_lasting(self, record: StorageRecord, is_lasting: bool) -> None:
+        """Note whether a storage is streamed. One that is, is no activation from then on."""
+        is_counted = record.counted
+        self._uncount(record)
+        self.lasting_bytes += (is_lasting - record.is_lasting) * record.nbytes
+        record.is_lasting, record.activation = is_lasting, record.activation and not is_lasting
+        if is_counted:
+            self._count(record)
 
     def hand_over(self, record: StorageRecord, table: "StorageTable", node: Node) -> None:
         """Move a lazy storage to another engine's table, where `node` gives the same values."""
@@ -371,6 +407,8 @@ class StorageTable:
         record = self.records.pop(key, None)
         if record is not None:
             self._uncount(record)
+            if record.is_lasting:
+                self.set_lasting(record, False)
             if record.is_virtual:
                 self.virtual_bytes -= record.nbytes
                 record.move_to(State.RESIDENT)  # which lets go of its node
@@ -383,6 +421,8 @@ class StorageTable:
         if self.nbytes > self.highest:
             self.highest = self.nbytes
         self.state_bytes += 0 if record.activation else record.nbytes
+        if record.is_lasting:
+            self.lasting_resident += record.nbytes
         (self.activations if record.activation else self.state)[record.key] = record
 
     def _uncount(self, record: StorageRecord) -> None:
@@ -390,6 +430,8 @@ class StorageTable:
             record.counted = False
             self.nbytes -= record.nbytes
             self.state_bytes -= 0 if record.activation else record.nbytes
+            if record.is_lasting:
+                self.lasting_resident -= record.nbytes
             del (self.activations if record.activation else self.state)[record.key]
 
 

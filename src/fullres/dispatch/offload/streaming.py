@@ -1,0 +1,352 @@
+"""Streams weights, gradients and optimiser state that exceed their share of a GPU's budget.
+
+A fixed part of them stays resident. The rest passes through a small ring, beside the kernels:
+
+    host --H2D, ahead of need--> in use --D2H, if it has changed--> host
+
+The order of need comes from the last cycle of the program, or from the caller where that knows it.
+Like a step's plan, this only says when to swap, so a wrong prediction changes no value.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import count, takewhile
+
+import torch
+from torch import Tensor
+
+from ...planner.visit_history import VisitHistory
+from ..calls.footprint import footprint
+from ..calls.op_info import OpCall
+from ..pytorch import torch_private
+from ..storage.record import State, StorageRecord
+from .evictor import Offloader
+
+_NO_GRAD, _FORWARD, _BACKWARD = range(3)  # the phases of a program
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread the streamed storages evenly over the layers.
+# Shares of the capacity.
+_WINDOW = 1 / 16  # of the copies that are under way, in each direction
+_LEAST_ALLOWANCE = 1 / 2  # State that fits in this stays, however large the activations are.
+_LINGERING = 1 / 4  # for the operands of the last few ops, in an update
+_WAKING = 1 / 8  # So much state has to be fetched on demand, in one step, before streaming starts.
+_MOST_AHEAD, _MOST_LINGERING = 48, 6  # storages
+_LAP = 4  # times all the state, in bytes visited. The activations' peak is kept for two laps.
+
+
+class StateSlot:
+    """One weight or buffer, or the gradients that take one place in step after step."""
+
+    __slots__ = "is_in_step", "rank", "record", "visited_at"
+
+    def __init__(self, record: StorageRecord, rank: float, visited_at: int) -> None:
+        self.record, self.rank, self.visited_at = record, rank, visited_at
+        self.is_in_step = False
+
+    @property
+    def worth(self) -> float:
+        """The order of eviction. What a step reads is needed more often than what updates do."""
+        if self.is_in_step:
+            return 3 + self.rank
+        return (0 if self.record.born_in >= 0 else 1 + self.record.is_weight) + self.rank
+
+
+class StateStreamer:
+    """Owns the choice of which lasting storages are resident. It sleeps while all of them are."""
+
+    def __init__(self, offloader: Offloader) -> None:
+        self.offloader, self.swapper = offloader, offloader.swapper
+        self.storages, self.pool = offloader.storages, offloader.pool
+        self.is_awake = self._has_seen_step = False
+        self._peak = self._last_peak = 0  # of all else that is alive, in this lap and the last
+        self._reset()
+
+    @property
+    def window(self) -> int:
+        return int(_WINDOW * self.pool.capacity)
+
+    def note_misses(self, call: OpCall) -> None:
+        """Wake up if the call, with those before it in this step, lacks much of its state."""
+        for record in map(self.storages.find_weight, call.tensors):
+            if record is not None and record.state is State.SWAPPED:
+                is_state = not record.activation and record.born_in < 0
+                self._missed += record.nbytes if is_state or record.is_weight else 0
+        if self._missed > _WAKING * self.pool.capacity:
+            self.wake()
+
+    def wake(self) -> None:
+        if not self.is_awake:
+            self.is_awake = True
+            self._adopt_state(gradients=False)
+            self._bind_gradients()
+
+    def sleep(self) -> None:
+        """Leave all storages to the reactive policy, without copies that could go stale unseen."""
+        for record in list(self.storages.records.values()):
+            if record.is_lasting:
+                self.offloader.discard_copy(record)
+                self.storages.set_lasting(record, False)
+        self.is_awake = False
+        self._reset()
+
+    def before_call(self, call: OpCall) -> None:
+        """Note the state that an op uses, and start the copies for the ops after it."""
+        storages = self.storages
+        self._peak = max(self._peak, self._transient_bytes())
+        tensors = call.tensors[1:] if call.info.ignores_first else call.tensors
+        slots = [slot for slot in map(self.slot_of, tensors) if slot is not None]
+        if returned := self.swapper.returned:  # A recomputation has fetched its sources.
+            slots[:0] = [self._slots[r] for r in returned if r not in self._recent and r.is_lasting]
+            returned.clear()
+        if not slots:
+            return
+        in_backward = torch_private.backward_pass() >= 0
+        phase = _BACKWARD if in_backward else _FORWARD if torch.is_grad_enabled() else _NO_GRAD
+        for slot in slots:
+            self._history.add(slot, phase)
+            slot.is_in_step |= phase != _NO_GRAD
+        self._has_seen_step |= in_backward
+        expected = self._history.upcoming(_MOST_AHEAD)
+        if in_backward:  # The step's plan has no room for the optimiser's state.
+            expected = list(takewhile(lambda visit: visit[1] == _BACKWARD, expected))
+        upcoming = [s.record for s, _ in expected if storages.records.get(s.record.key) is s.record]
+        now, info = [slot.record for slot in slots], call.info
+        if phase == _NO_GRAD and info.is_pointwise and info.name != "_to_copy":  # as in an update
+            temporaries = 2 * max([record.nbytes for record in now])
+            self.advance(now, upcoming, temporaries, True, lingers=self._history.period is None)
+        else:
+            self.advance(now, upcoming, footprint(call).nbytes, False)
+        if not self._visited and not storages.virtual_bytes:  # A lap has ended.
+            self._sleep_if_all_fits()
+
+    def slot_of(self, tensor: Tensor, is_state: bool = False) -> StateSlot | None:
+        """Return the slot of a tensor that outlives a step, as weights and swapped state do."""
+        if (record := self.storages.find_weight(tensor)) is None:
+            return None
+        slot, is_away = self._slots.get(record), record.state is State.SWAPPED
+        if slot is not None:  # A gradient that had no room will have none after its use.
+            return self._adopt(record) if is_away and not record.is_lasting else slot
+        is_state = record.born_in < 0 and (is_state or (is_away and not record.activation))
+        return self._adopt(record) if is_state or record.is_weight else None
+
+    def advance(
+        self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], spare: int,
+        is_update: bool, lingers: bool = False,
+    ) -> None:  # fmt: skip
+        """Let the last op's state leave, and start to fetch this op's and what comes after it.
+
+        The op needs `spare` bytes for its results. If it `lingers`, the next ops may use its
+        operands again.
+        """
+        swapper, pool, window = self.swapper, self.pool, self.window
+        soon = self._look_ahead(now, upcoming, window)
+        self._note_visit(now, int(_LINGERING * pool.capacity) if lingers else 0)
+        for record in [record for record in self._arriving if record not in soon]:
+            self._arriving.remove(record)
+            if record in swapper.uploads:
+                self.offloader.cancel_upload(record)
+        wanted = [r for r in soon if r.state is State.SWAPPED and r not in swapper.uploads]
+        need = sum([record.nbytes for record in wanted])
+        need += spare if need or is_update else 0
+        in_use = sum([r.nbytes for r in self._recent if r.is_lasting and r.counted])
+        excess = self.storages.lasting_resident - in_use - self._allowance()
+        # Where state is written, there is to be room before its D2H copy ends.
+        short = need + window * is_update - pool.room if need else 0
+        self._evict(max(excess, short), soon)
+        self._land(need, window)
+        for record in wanted:
+            if record.state is not State.SWAPPED or record.nbytes + spare > pool.room:
+                break
+            try:
+                self.offloader.start_upload(record)
+            except torch.OutOfMemoryError:
+                break
+            self._arriving.add(record)
+
+    def begin_step(self, growth: int) -> int:
+        """Shrink the state for a step whose tensors take `growth` more bytes at their peak.
+
+        Returns the bytes that the step must leave free for weights which are yet to come.
+        """
+        storages, pool = self.storages, self.pool
+        if not self.is_awake:
+            if growth <= pool.room or storages.state_bytes <= _LEAST_ALLOWANCE * pool.capacity:
+                return 0
+            self.wake()
+        self._adopt_state(gradients=True)
+        self._peak = max(self._peak, self._transient_bytes() + growth)
+        allowance = self._allowance()
+        self._evict(storages.lasting_resident - allowance, {*self._recent, *self._arriving})
+        self._land(pool.limit, 0)
+        weights = [r for r, slot in self._slots.items() if slot.is_in_step and r.is_lasting]
+        away = [record.nbytes for record in weights if record.state is State.SWAPPED]
+        if not away and self._has_seen_step:
+            return 0
+        ring = self.window + max(away, default=self.window)
+        return max(0, allowance + ring - storages.lasting_resident - self.swapper.uploading_bytes)
+
+    def end_backward(self) -> None:
+        self._missed = 0
+        if self.is_awake:
+            self._bind_gradients()
+            self._sleep_if_all_fits()
+
+    def _reset(self) -> None:
+        self._history = VisitHistory[StateSlot]()
+        self._slots: dict[StorageRecord, StateSlot] = {}
+        self._gradients: list[StateSlot] = []  # in the order in which a backward pass makes them
+        self._serials = count(1)
+        self._victims: list[tuple[float, int, StateSlot]] = []  # a heap of the slots in `_resident`
+        self._resident: OrderedDict[StateSlot, None] = OrderedDict()  # the longest idle first
+        self._recent: dict[StorageRecord, None] = {}
+        self._arriving: set[StorageRecord] = set()
+        self._leaving: dict[StorageRecord, None] = {}
+        self._missed = self._visited = self._peak = self._last_peak = 0
+        self._has_seen_step = False
+        self.swapper.returned.clear()
+
+    def _transient_bytes(self) -> int:
+        storages = self.storages
+        return storages.nbytes + storages.virtual_bytes - storages.lasting_bytes
+
+    def _allowance(self) -> int:
+        """Return how many bytes of state stay resident between their uses."""
+        capacity, peak = self.pool.capacity, max(self._peak, self._last_peak)
+        return max(capacity - peak - peak // 8 - 2 * self.window, int(_LEAST_ALLOWANCE * capacity))
+
+    def _adopt(self, record: StorageRecord) -> StateSlot:
+        slot = self._slots.get(record) or self._new_slot(record)
+        if not record.is_lasting:
+            self.storages.set_lasting(record, True)
+            if record.born_in < 0:  # It has been counted among the activations.
+                self._peak -= record.nbytes
+                self._last_peak -= record.nbytes
+        self._offer(slot)
+        return slot
+
+    def _new_slot(self, record: StorageRecord) -> StateSlot:
+        rank = next(self._serials) * _GOLDEN % 1
+        slot = self._slots[record] = StateSlot(record, rank, self._history.count)
+        return slot
+
+    def _adopt_state(self, gradients: bool) -> None:
+        for record in list(self.storages.records.values()):
+            is_ours = record.counted or record.state is State.SWAPPED
+            if is_ours and not record.activation and (gradients or record.born_in < 0):
+                self._adopt(record)
+
+    def _bind_gradients(self) -> None:
+        """Give each gradient the slot of its forerunner, so that the history foresees its use."""
+        records = list(self.storages.records.values())
+        self._forget_the_dead()
+        gradients = [record for record in records if record.born_in >= 0]
+        if all(record in self._slots for record in gradients):
+            return
+        for slot, record in zip(self._gradients, gradients):
+            slot.record, slot.is_in_step, self._slots[record] = record, False, slot
+        self._gradients = [self._slots.get(r) or self._new_slot(r) for r in gradients]
+
+    def _forget_the_dead(self) -> None:
+        records = self.storages.records
+        self._slots = {r: slot for r, slot in self._slots.items() if records.get(r.key) is r}
+        self._resident = OrderedDict.fromkeys(s for s in self._resident if s.record in self._slots)
+        self._victims = [(slot.worth, id(slot), slot) for slot in self._resident]
+        heapify(self._victims)
+
+    def _sleep_if_all_fits(self) -> None:
+        storages = self.storages
+        if storages.lasting_resident == storages.lasting_bytes <= self._allowance():
+            self.sleep()
+
+    def _offer(self, slot: StateSlot) -> None:
+        """Make a slot a candidate for eviction."""
+        if slot not in self._resident:
+            self._resident[slot] = None
+            heappush(self._victims, (slot.worth, id(slot), slot))
+
+    def _look_ahead(
+        self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], window: int
+    ) -> dict[StorageRecord, None]:
+        """Return the storages that should be resident or on their way, in the order of need."""
+        soon, total, away = dict.fromkeys(now), 0, 0
+        for record in upcoming:
+            if record not in soon:
+                is_away = record.state is State.SWAPPED
+                if total > 4 * window or (is_away and away and away + record.nbytes > window):
+                    break
+                soon[record] = None
+                total, away = total + record.nbytes, away + is_away * record.nbytes
+        return soon
+
+    def _note_visit(self, now: Sequence[StorageRecord], lingering: int) -> None:
+        recent = dict.fromkeys(now)
+        for record in list(self._recent)[:_MOST_LINGERING] if lingering else ():
+            if record not in recent and (lingering := lingering - record.nbytes) >= 0:
+                recent[record] = None
+        self._recent = recent
+        for record in now:
+            self._leaving.pop(record, None)
+            self._arriving.discard(record)
+            if record.is_lasting:
+                slot = self._slots[record]
+                slot.visited_at = self._history.count
+                self._offer(slot)
+                self._resident.move_to_end(slot)
+                self._visited += record.nbytes
+        if self._visited > _LAP * self.storages.lasting_bytes:
+            self._visited, self._peak, self._last_peak = 0, 0, self._peak
+            self._forget_the_dead()
+
+    def _evict(self, nbytes: int, spared: Iterable[StorageRecord]) -> None:
+        """Choose storages to leave, until that many bytes are leaving. Their D2H copies start."""
+        self._leaving = {record: None for record in self._leaving if record.counted}
+        nbytes -= sum([record.nbytes for record in self._leaving])
+        put_back, spared = [], {*spared, *self._recent} if nbytes > 0 else set()
+        while nbytes > 0 and (slot := self._next_victim()) is not None:
+            record = slot.record
+            if not record.is_lasting or record in self._leaving:
+                continue
+            if record in spared or (record.counted and not self._can_leave(record)):
+                put_back.append(slot)
+            elif record.counted:
+                if record not in self.swapper.downloads:
+                    self.offloader.start_download(record)
+                self._leaving[record] = None
+                nbytes -= record.nbytes
+        for slot in put_back:
+            self._offer(slot)
+
+    def _next_victim(self) -> StateSlot | None:
+        """Take a slot that the program's loop no longer visits, or else the one of least worth."""
+        resident, period = self._resident, self._history.period
+        oldest = next(iter(resident), None)
+        if oldest and period and self._history.count - oldest.visited_at > 2 * period:
+            del resident[oldest]
+            return oldest
+        while self._victims:
+            worth, _, slot = heappop(self._victims)
+            if slot in resident and worth < slot.worth:
+                heappush(self._victims, (slot.worth, id(slot), slot))
+            elif slot in resident:
+                del resident[slot]
+                return slot
+        return None
+
+    def _can_leave(self, record: StorageRecord) -> bool:
+        is_free = not self.storages.freezes and self.offloader.is_swappable(record)
+        return is_free and self.storages.can_move(record)
+
+    def _land(self, need: int, window: int) -> None:
+        """Free the leaving storages whose copy is old, or whose memory is needed now."""
+        downloads, leaving = self.swapper.downloads, self._leaving
+        behind = sum([record.nbytes for record in leaving])
+        for record in list(leaving):
+            behind -= record.nbytes
+            download = downloads.get(record)
+            if download is None or not self._can_leave(record):
+                del leaving[record]
+                if record.is_lasting:
+                    self._offer(self._slots[record])
+            elif download.transfer is None or behind >= window or self.pool.room < need:
+                del leaving[record]
+                self.offloader.swap_out(record, "since it is streamed")
