@@ -118,6 +118,15 @@ def _product(call: OpCall) -> Footprint:
     return Footprint(elements * left.itemsize, 2 * elements * left.shape[-1])
 
 
+def _attention(call: OpCall) -> Footprint:
+    """The forward pass has two products of queries by keys, and the backward pass five."""
+    is_backward = call.info.name.endswith("_backward")
+    query, key = call.args[is_backward:][:2]
+    return Footprint(
+        predict(call).nbytes, (10 if is_backward else 4) * query.numel() * key.shape[-2]
+    )
+
+
 def _like(place: int) -> Callable[[OpCall], Footprint]:
     """Return the formula of ops whose only large result has the size of one argument."""
     return lambda call: Footprint(call.args[place].nbytes)
@@ -143,10 +152,20 @@ _LIKE_SECOND = (
     "max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "avg_pool2d_backward",
     "avg_pool3d_backward", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward",
 )  # fmt: skip
+_ATTENTION = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in (
+        "efficient_attention",
+        "flash_attention",
+        "cudnn_attention",
+        "flash_attention_for_cpu",
+    )
+]
 _FORMULAS: dict[str, Callable[[OpCall], Footprint]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _product),
+    **dict.fromkeys([name + end for name in _ATTENTION for end in ("", "_backward")], _attention),
     **dict.fromkeys(("cat", "stack"), _joined),
     **dict.fromkeys(("sum", "mean"), _sum),
     **dict.fromkeys(_LIKE_FIRST, _like(0)),

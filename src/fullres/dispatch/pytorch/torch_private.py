@@ -678,14 +678,17 @@ def _refusal_flag() -> int | None:
     return next(iter(changes)) if list(changes.values()) == [(0, 1)] else None
 
 
-def storage_ref(storage: UntypedStorage, on_death: Callable[[Any], None]) -> "ref[UntypedStorage]":
+def storage_ref(storage: UntypedStorage, on_death: Callable[["StorageRef"], None]) -> "StorageRef":
     """Return a weak reference, from which the storage can be used like any other."""
-    if not _cpp_may_own_objects():
-        return ref(storage, on_death)
-    # The collector cannot see that a tensor holds the storage. If only garbage named it, as after
-    # `torch.save`, it would clear the weak references before C++ could take the object over.
-    _hide_from_collector(storage)
-    return _OwningRef(storage, on_death)
+    if _cpp_may_own_objects():
+        # The collector cannot see that a tensor holds the storage. If only garbage named it, as
+        # after `torch.save`, it would clear the weak references before C++ could take it over.
+        _hide_from_collector(storage)
+        reference: StorageRef = _OwningRef(storage, on_death)
+    else:
+        reference = StorageRef(storage, on_death)
+    reference.key = storage._cdata
+    return reference
 
 
 def own(tensors: list[Tensor]) -> None:
@@ -695,7 +698,14 @@ def own(tensors: list[Tensor]) -> None:
             tensor._fix_weakref()  # type: ignore[attr-defined]
 
 
-class _OwningRef(ref):  # type: ignore[type-arg]
+class StorageRef(ref):  # type: ignore[type-arg]
+    """Knows the storage's key, also after its death."""
+
+    __slots__ = ("key",)
+    key: int
+
+
+class _OwningRef(StorageRef):
     __slots__ = ()
 
     def __call__(self) -> UntypedStorage | None:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
@@ -76,6 +76,8 @@ class StorageTable:
         self.smallest = self.tile = TRACKED  # The engine sets these.
         self.records: dict[int, StorageRecord] = {}
         self.offloading: Offloading | None = None
+        # All records share this, since each object that one keeps brings a collection nearer.
+        self._on_death = lambda reference: self._forget(reference.key)
         self.nbytes = self.state_bytes = 0  # resident, on the device
         self.virtual_bytes = self.freezes = 0
         self.lasting_bytes = self.lasting_resident = 0  # of the state that is being streamed
@@ -153,10 +155,10 @@ class StorageTable:
         key = torch_private.key_of(storage)
         if key in self.records or storage.nbytes() != nbytes:
             return self.track(tensor, activation)
-        reference = torch_private.storage_ref(storage, partial(self._forget, key))
+        reference = torch_private.storage_ref(storage, self._on_death)
         record = self.records[key] = StorageRecord(key, reference, activation)
         record.nbytes, record.dtype = nbytes, tensor.dtype
-        record.view = tuple.__new__(View, (tuple(tensor.shape), tensor.stride(), 0))  # quicker
+        record.view = _dense_view(tensor.shape, tensor.stride())
         self._count(record)
         return record
 
@@ -396,14 +398,14 @@ class StorageTable:
 
     def _new_record(self, storage: UntypedStorage, activation: bool) -> StorageRecord:
         key = torch_private.key_of(storage)
-        reference = torch_private.storage_ref(storage, partial(self._forget, key))
+        reference = torch_private.storage_ref(storage, self._on_death)
         record = self.records[key] = StorageRecord(key, reference, activation)
         record.is_exposed = storage in self.exposed
         if self._loaded is not None:
             self._loaded.add(key)
         return record
 
-    def _forget(self, key: int, reference: object = None) -> None:
+    def _forget(self, key: int) -> None:
         record = self.records.pop(key, None)
         if record is not None:
             self._uncount(record)
@@ -438,6 +440,11 @@ class StorageTable:
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """Return the values and indices of a sparse tensor, and nothing for any other."""
     return [getattr(aten, name)(tensor) for name in _SPARSE_PARTS.get(tensor.layout, ())]
+
+
+@lru_cache(1024)
+def _dense_view(shape: torch.Size, strides: tuple[int, ...]) -> View:
+    return View(tuple(shape), strides)
 
 
 def _borrow(tensor: Tensor) -> Node:
