@@ -45,6 +45,11 @@ def footprint(call: OpCall) -> Footprint:
     return Footprint(prediction.nbytes if prediction.results else prediction.need)
 
 
+def flops_of(call: OpCall) -> int:
+    """Return the arithmetic of a convolution, a product or attention, and zero for other ops."""
+    return footprint(call).flops if call.info.name in _FORMULAS else 0
+
+
 def workspace_of(call: OpCall, pool: MemoryPool) -> int:
     """Return the room to leave for cuDNN, which without it keeps to a slower algorithm for good.
 

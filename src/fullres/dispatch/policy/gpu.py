@@ -30,7 +30,7 @@ from .base import NOT_RUN, Router
 
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
 _LONGEST_PINNING = 5.0  # seconds, after one step
-_WORTH_A_TRIAL = 0.15  # the share of a plan's time in stalls, from which tiles are tried
+_WORTH_A_TRIAL = 0.2  # the share of a plan's time in stalls, from which tiles are tried
 _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops before it
 
 

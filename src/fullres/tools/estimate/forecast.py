@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...devices.tuning import TUNING
 from ...devices.typical import LAUNCHES_PER_OP, TYPICAL_CPU, TYPICAL_DISK, TYPICAL_GPU, Rates
 from ...errors import UsageError
 from ...ir.box import ceil_div
@@ -18,7 +17,8 @@ from .step import trace_of
 
 CONTEXT = 600 * MIB  # of a card, what CUDA itself takes
 _ROUND = 32 * MIB
-_USABLE = 0.85  # of a GPU's budget. The rest is for the allocator's gaps and for workspaces.
+_FRAGMENTATION = 0.5  # Where a plan stalls, memory is so full that it stalls this much more.
+_USABLE = 0.83  # of a GPU's budget. The rest is for the allocator's gaps and for workspaces.
 
 
 @dataclass(frozen=True)
@@ -124,14 +124,16 @@ def host_room(question: Question) -> int:
 def _planned(profile: Profile, question: Question, limit: int) -> tuple[int, float] | None:
     """Return the spill and the slowdown of a budget's own plan, unless the step needs tiles."""
     capacity = int(limit * _USABLE)
-    if not profile.ops or profile.largest > TUNING.untiled_tensor_share * capacity:
+    if not profile.ops:
         return None
     rates = question.rates._replace(launch=LAUNCHES_PER_OP * question.rates.launch)
     trace = trace_of(profile.ops, profile.storages, rates)
     room = capacity - (profile.peak - trace.peak)
     plan = plan_step(trace, room, rates, host_room(question)) if room > 0 else None
     plain = max(trace.kernel_seconds, len(trace.ops) * rates.launch)
-    return (plan.host_bytes, max(1.0, plan.seconds / plain)) if plan else None
+    if plan is None:
+        return None
+    return plan.host_bytes, max(1.0, (plan.seconds + _FRAGMENTATION * plan.stalled) / plain)
 
 
 def forecast(profile: Profile, question: Question, limit: int) -> Forecast:

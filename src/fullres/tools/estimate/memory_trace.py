@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from ...compat.patch import wrapped
 from ...diagnostics.source_location import locate_op
+from ...dispatch.calls.footprint import flops_of
 from ...dispatch.calls.meta import predict
 from ...dispatch.calls.op_info import OpCall, tensors_in
 from ...dispatch.offload.op_log import is_replayable
@@ -22,7 +23,7 @@ from ...dispatch.pytorch import torch_private
 from ...ir.tiles import storage_of
 from ..dry_run.op_observer import observing, run
 from ..dry_run.step_hooks import instances
-from .op_cost import flops_of, is_recomputed, unsplit_bytes
+from .op_cost import is_recomputed, unsplit_bytes
 
 Kind = Literal["weights", "gradients", "optimizer", "activations"]
 _LARGE = 1 << 20  # smaller ops decide neither a budget nor a workspace
@@ -199,9 +200,7 @@ class MemoryTrace:
                 life.on_gpu = True
         used = call.tensors[1:] if info.ignores_first else call.tensors
         sizes = sum(_size(tensor) for tensor in (*used, *results))
-        op = TracedOp(
-            info.name, [*made, *(life for _, life in inputs)], flops_of(call, returned), sizes
-        )
+        op = TracedOp(info.name, [*made, *(life for _, life in inputs)], flops_of(call), sizes)
         op.made, op.in_backward = made, in_backward
         op.written = [*filter(None, map(self.find, info.targets(call.args, call.kwargs)))]
         op.is_replayable = is_replayable(info) and not in_backward

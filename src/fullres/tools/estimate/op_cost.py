@@ -1,10 +1,8 @@
 """Judges from its shapes what one op would cost under a budget."""
 
 from math import prod
-from typing import Any
 
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from ...dispatch.calls.meta import Prediction
 from ...dispatch.calls.op_info import OpCall, OpInfo, map_tensors
@@ -15,11 +13,6 @@ from ...ops.registry import RuleContext, Unsupported, empty_argument
 _BY_CHANNEL = ("roi_align", "_roi_align", "grid_sampler", "adaptive_max_pool", "_scaled_dot")
 _CHEAP = ("upsample", "batch_norm", "group_norm", "layer_norm", "max_pool", "pad", "softmax")
 _LONGEST_DRAW = 1 << 31  # elements on a CPU, and bytes on a GPU: see `random_ops`
-
-
-def flops_of(call: OpCall, returned: Any) -> int:
-    formula = flop_registry.get(call.info.op.overloadpacket)
-    return formula(*call.args, **call.kwargs, out_val=returned) if formula else 0
 
 
 def is_recomputed(info: OpInfo) -> bool:

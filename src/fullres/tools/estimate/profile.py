@@ -40,7 +40,6 @@ class Profile:
     with_workspaces: int  # the peak, if each op also takes the most that a CPU's kernel might
     unspillable: int  # small tensors, and on a CPU those that no op made
     largest_weight: int
-    largest: int  # of all tensors
     unsplit: int  # the most that one op needs at once
     unsplit_op: str
     stored: int  # of the peak, what a budget would keep and not recompute

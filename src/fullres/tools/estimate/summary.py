@@ -54,7 +54,6 @@ def profile_of(trace: MemoryTrace, method: Method, notes: list[str]) -> Profile:
         largest_weight=max((life.nbytes for life in lives if life.kind == "weights"), default=0),
         unsplit=hardest.unsplit,
         unsplit_op=f"`{hardest.name}` at {_where(hardest.place)}",
-        largest=max((x.nbytes for x in at_peak), default=0),
         stored=sum(x.nbytes for x in at_peak if x.kind != "activations" or not x.recomputed),
         flops=sum(op.flops for op in here),
         touched=sum(op.nbytes for op in here),
