@@ -1,5 +1,6 @@
 """A CPU that swaps and recomputes whole tensors as a GPU does, under streams that are late."""
 
+import gc
 from contextlib import contextmanager
 
 import pytest
@@ -39,6 +40,7 @@ def offloading(monkeypatch):
             return backend
 
         monkeypatch.setattr(CpuBackend, "open", like_a_gpu)
+        gc.collect()  # An earlier test's garbage would take the room.
         with fullres.budget("32MiB", device="cpu"):
             pool = engine().pool
             slack = pool._slack
