@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import torch
 from harness import CLOSE, engine
-from trainers import ddp_program
+from trainers import ddp_program, fsdp_program
 from trainers.comparing import HERE, free_port, python, segmenter
 
 import fullres
@@ -67,6 +67,20 @@ def test_ddp_with_synchronised_norms_equals_one_plain_process(command, tmp_path)
         assert fullres.Report.load(tmp_path / f"run.rank{rank}.json").ops_tiled
         got = torch.load(tmp_path / f"rank{rank}.pt")
         torch.testing.assert_close(got, trained_in_one_process(), **CLOSE)
+
+
+@pytest.mark.slow
+def test_fsdp_under_memory_pressure_equals_one_plain_process(tmp_path):
+    side = 100  # Autograd keeps 100 MiB of activations in each rank.
+    run = [word for word in RUN if word not in ("--tile", "512KiB")]
+    log = python(*torchrun(), *run, HERE / "fsdp_program.py", side, cwd=tmp_path).stderr
+    assert_each_rank_had_a_budget(log)
+    want = fsdp_program.train(fsdp_program.network(), slice(None), side)
+    for rank in range(2):
+        report = fullres.Report.load(tmp_path / f"run.rank{rank}.json")
+        assert "convolution_backward" in report.ops_tiled
+        assert report.peak_bytes <= 64 << 20
+        torch.testing.assert_close(torch.load(tmp_path / f"rank{rank}.pt"), want, **CLOSE)
 
 
 @pytest.mark.heavy

@@ -64,7 +64,7 @@ PRINTER = "torch._tensor_str._tensor_str"  # words a tensor's elements, with eve
 INNER_CONVOLUTION = torch.ops.aten._convolution.default  # with four more arguments, for cuDNN
 # The methods of a storage that reach its memory.
 STORAGE_ACCESS = (
-    "__getitem__", "__setitem__", "copy_", "fill_", "resize_", "_byteswap",
+    "__getitem__", "__setitem__", "copy_", "fill_", "_byteswap",
     "_write_file", "_set_from_file", "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_",
 )  # fmt: skip
 # These write TorchScript modules and ONNX graphs, and read the tensors in them from C++.

@@ -1,6 +1,6 @@
 """Makes virtual storages resident again, or on a CPU maps them from a file."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -115,6 +115,31 @@ class Materializer:
                     [record], anywhere=self.can_map and record.nbytes > self.pool.limit // 4
                 )
             yield records
+
+    def resize(self, storage: UntypedStorage, nbytes: int, resize: Callable[..., object]) -> None:
+        """Give a storage another size by calling `resize`, once nothing depends on its values."""
+        storages = self.storages
+        if (record := storages.records.get(torch_private.key_of(storage))) is not None:
+            if nbytes == record.nbytes:
+                return
+            if storages.offloading:
+                handle = torch_private.tensor_on(storage, torch.uint8, 0, (0,), (1,))
+                storages.offloading.before_write([handle])
+            if record.is_virtual and not nbytes and torch_private.CAN_SWAP:
+                torch_private.materialize(storage, 0)
+            else:
+                self.materialize([record])
+                storages.copy_on_write(record)
+        with storages.locked([record] if record else []):
+            if nbytes >= storages.smallest:
+                self.pool.make_room(nbytes)
+            self.pool.retrying(partial(resize, storage, nbytes))
+        if record is not None:
+            self.waiting.pop(record.key, None)
+            storages.abandon(record)
+        if nbytes >= storages.smallest:
+            memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            storages.track(memory)
 
     def host_copy(self, record: StorageRecord) -> Tensor:
         """Return the bytes of a storage that stays virtual, in host memory or in a mapped file."""
