@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from statistics import median
 
 import pytest
@@ -113,3 +113,21 @@ def test_the_price_is_told_once_and_reported(caplog):
     assert "a budget of 480 MiB and " in line
     assert "of RAM, about " in line
     assert f"about {report.slowdown:.1f} times as long" in str(report)
+
+
+def test_every_convolution_gets_its_workspace(monkeypatch):
+    """cuDNN takes twice the input's size, and after one OOM keeps to a slower algorithm."""
+    granted, charge = [], card.charge
+
+    def with_workspace(name, args, *rest):
+        if "convolution" in name:
+            granted.append(False)
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(2 * args[0].nbytes, dtype=torch.uint8, device="cuda")
+                granted[-1] = True
+        charge(name, args, *rest)
+
+    monkeypatch.setattr(card, "charge", with_workspace)
+    assert last_step(272, steps=3)["followed"] == 2
+    assert len(granted) >= 6 * LAYERS
+    assert all(granted)

@@ -21,19 +21,17 @@ class HeapMap(NamedTuple):
     unreserved: int  # what new segments could still take
 
 
-def cheapest_ranges(
-    heap: HeapMap, prices: Mapping[int, float], most: float = inf
-) -> list[Interval]:
+def cheapest_ranges(heap: HeapMap, prices: Mapping[int, float]) -> list[Interval]:
     """Return the ranges to clear, given a price for the address of each block that can leave.
 
     That is either a run of blocks within one segment, or whole segments, which the allocator then
-    trades for a new one. The list is empty if neither will do for less than `most`.
+    trades for a new one. The list is empty if neither will do.
     """
     # If a free block was large enough, the request is one for another pool, that of small tensors.
     fits = any(b.is_free and b.nbytes >= heap.request for blocks in heap.segments for b in blocks)
     options = [] if fits else [_run_in(segment, heap.request, prices) for segment in heap.segments]
     price, ranges = min([*options, _whole_segments(heap, prices)])
-    return ranges if price < most else []
+    return ranges if price < inf else []
 
 
 def _price(block: HeapBlock, prices: Mapping[int, float]) -> float:

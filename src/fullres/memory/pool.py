@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from math import inf
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 class Lockable(Protocol):
     busy: int
+    nbytes: int
 
 
 class locked:
@@ -88,9 +89,8 @@ class MemoryPool(Blocks):
         self.probe, self.other = probe, 0
         self.spilled, self.fetched, self.waited = 0, 0, 0.0
         self.spilled_by.clear()
-        # Given a refusal's message and the op's operands, this tries to clear one range for it, at
-        # no more than the cost of swapping so many bytes.
-        self.defragment: Callable[[str, Sequence[object], float], bool] = lambda *request: False
+        # Given a refusal's message and the op's operands, this tries to clear one range for it.
+        self.defragment: Callable[[str, Sequence[object]], bool] = lambda *request: False
         self.on_refusal: Callable[[], None] = lambda: None
         self.before_eviction: Callable[[], None] = lambda: None
         # Grows with each trim. Idle blocks give way to it: spilling one costs less than the faults.
@@ -183,7 +183,7 @@ class MemoryPool(Blocks):
             self.before_eviction()
             held = self.held
             with locked(operands):
-                if attempt < _MOST_COMPACTIONS and self.defragment(refusal, operands, inf):
+                if attempt < _MOST_COMPACTIONS and self.defragment(refusal, operands):
                     continue
                 self._free(self.limit // shares[0])
             shares = shares[1:]
@@ -197,16 +197,11 @@ class MemoryPool(Blocks):
         del held
 
     def leave_workspace(self, results: int, workspace: int, operands: Sequence[Lockable]) -> None:
-        """See to it, if that costs little, that a kernel gets a workspace beside its results."""
-        for _ in range(_MOST_COMPACTIONS if 2 * workspace > self.overdraft else 0):
-            try:
-                return self.reserve(results, workspace)
-            except torch.OutOfMemoryError as error:
-                refusal = str(error)
-            self.before_eviction()
-            with locked(operands):
-                if not self.defragment(refusal, operands, 3 * (results + workspace)):
-                    return
+        """See to it, if evictions can, that a kernel gets a workspace beside its results."""
+        needed = results + workspace + sum([operand.nbytes for operand in operands])
+        if 2 * workspace > self.overdraft and needed <= self.capacity:
+            with suppress(torch.OutOfMemoryError):
+                self.retrying(partial(self.reserve, results, workspace), operands)
 
     def spill(self, block: Block) -> None:
         """Free this very block's memory."""

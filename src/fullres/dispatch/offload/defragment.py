@@ -68,7 +68,7 @@ class Compactor:
             offloader.swap_out(record)
         return records
 
-    def clear_range(self, refusal: str, operands: Sequence[object], most: float) -> bool:
+    def clear_range(self, refusal: str, operands: Sequence[object]) -> bool:
         """Clear the cheapest range that serves a refused request, and say whether there was one.
 
         The storages among `operands` may move, but stay resident.
@@ -83,7 +83,7 @@ class Compactor:
         movable = others[-1] if others and torch_private.CAN_SWAP else 0
         occupants = self._occupants(movable, operands)
         prices = {address: price for address, (price, _) in occupants.items()}
-        ranges = cheapest_ranges(heap, prices, most / self.costs.bus)
+        ranges = cheapest_ranges(heap, prices)
         leaving = [o for address, (_, o) in occupants.items() if _within(address, ranges)]
         plugs: list[UntypedStorage] = []  # they keep the parts that are clear from filling again
         for occupant in sorted(leaving, key=lambda occupant: -occupant.nbytes):

@@ -78,7 +78,7 @@ class Rematerializer:
 
         def run(replay: Replay, args: list[Any]) -> Any:
             if replay.workspace:
-                self.pool.leave_workspace(replay.nbytes, replay.workspace, ())
+                self.pool.leave_workspace(replay.nbytes, replay.workspace, sources)
             return replay.info.kernel(*args, **replay.kwargs)
 
         with self.storages.locked(sources):
