@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ import torch
 from fullres.dispatch.session import Session
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def quick_collections():
-    """Each budget scans the heap at entry and exit. Leave the imported libraries out of that."""
+    """Hide the libraries that earlier files imported from the heap scans of each budget."""
     import torch._dynamo  # noqa: F401
 
     gc.collect()
@@ -58,8 +59,16 @@ def pytest_configure(config):
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    """Skip the GPU tests without a GPU, and mark the cases that `one_in` leaves out as heavy."""
+    has_gpu, seen = torch.cuda.is_available(), Counter()
+    for item in items:
+        needs_gpu = item.get_closest_marker("gpu") is not None
+        if needs_gpu and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if (one_in := item.get_closest_marker("one_in")) and not item.get_closest_marker("heavy"):
+            test = item.path, item.originalname, needs_gpu
+            if seen[test] % one_in.args[0]:
+                item.add_marker(pytest.mark.heavy)
+            seen[test] += 1

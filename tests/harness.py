@@ -46,9 +46,6 @@ def is_virtual(tensor):
     return record is not None and record.is_virtual
 
 
-is_virtual = is_virtual
-
-
 def randn(*shape, device="cpu"):
     return torch.randn(shape, dtype=torch.float64, device=device)
 
@@ -71,8 +68,8 @@ def lays_out_as_declared(device):
 
 
 def seeds(count, quick):
-    """Return the first `count` seeds as parameters, of which all but `quick` are marked slow."""
-    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in range(count)]
+    """Return the first `count` seeds as parameters, of which all but `quick` are marked heavy."""
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.heavy) for n in range(count)]
 
 
 def in_layout(tensor, layout):

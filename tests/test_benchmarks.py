@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+card = sys.modules.get("card_kernels")
 # One interpreter for both, since importing takes longer than the steps do.
 SCRIPT = """
 import sys
@@ -18,7 +19,6 @@ sys.exit(compare.main(saving) or compare.main(saving))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.heavy
 def test_the_quick_path(tmp_path):
     pytest.importorskip("matplotlib")
@@ -48,8 +48,8 @@ def tables(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
 @pytest.mark.heavy
+@pytest.mark.skipif(bool(card and not card.DRY), reason="too large for the simulated card's values")
 def test_a_run_on_a_gpu_stops_in_time_and_leaves_its_figures(tmp_path, tables):
     file = tmp_path / "gpu.json"
     options = "--only", "steps", "sweep", "--scale", "0.25", "--minutes", "2", "--out", file

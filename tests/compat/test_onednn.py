@@ -24,6 +24,7 @@ def test_the_users_setting_wins_and_nothing_stays(monkeypatch):
         assert [os.environ.get(name) for name in VARIABLES] == ["7", None]
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 @linux
 @pytest.mark.parametrize(

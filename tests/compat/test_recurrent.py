@@ -107,6 +107,7 @@ def test_a_layer_can_still_be_scripted():
         torch.testing.assert_close(torch.jit.script(layer)(x), layer(x))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_batch_of_many_times_the_budget(kind):

@@ -73,6 +73,7 @@ def test_a_mistake_raises_pytorchs_error_at_once(mistake, error, message):
         torch.testing.assert_close(x.sum(), plain.sum() * 2, **CLOSE)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("fault", ["interrupt", "exception"])
 @pytest.mark.parametrize("seed", range(6))
 def test_training_goes_on_after_a_failure_at_any_tile(seed, fault, monkeypatch):
@@ -143,6 +144,7 @@ def interrupted_training(budget, countdown, fault):
     return [saved, checkpoint()], countdown - mode.countdown
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.heavy] * (n % 2)) for n in range(12)]
 )

@@ -92,6 +92,7 @@ def failed_run(budget, shape, fault, at):
     return [left, run.everything()], mode.ops, stayed
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("part", range(3))
 def test_a_fault_at_every_op_leaves_every_tensor_whole(short_of_memory, part):
     (budget, shape), rng, stayed = short_of_memory, random.Random(part), 0

@@ -90,6 +90,7 @@ def test_only_tensors_that_are_too_large_are_tiled(offloading, bus):
     assert "gelu" not in tiled
 
 
+@pytest.mark.heavy
 def test_a_stalled_step_is_exact_while_more_tiles_are_tried(offloading):
     model, x = network_with_a_large_middle(), randn(2, 4, 52, 52)
     want, gelus = train(copy.deepcopy(model), [x]), []

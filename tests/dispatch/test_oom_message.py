@@ -75,6 +75,7 @@ def fits(work, limit):
     return run.report().peak_bytes <= run.report().budget_bytes
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_the_budget_that_it_names_fits_the_step(name):

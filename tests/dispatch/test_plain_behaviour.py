@@ -49,6 +49,7 @@ def test_the_gradient_of_a_mean_over_many_half_precision_numbers_is_not_zero():
     assert_tiled(run.report(), "mse_loss_backward")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("factors", [(4, 4, 2), (1.5, 3, 1), (1, 2, 2), (0.5, 0.7, 2)])
 @pytest.mark.parametrize("mode", ["linear", "bilinear", "bicubic", "trilinear"])

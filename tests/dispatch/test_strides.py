@@ -125,6 +125,7 @@ print(y.stride() == torch.conv2d(x, weight).stride(), run.report().ops_tiled["co
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 1\n"
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_meta_kernel_written_in_python_in_such_a_program():
     program = """

@@ -69,6 +69,7 @@ def test_statistics_and_resizing_leave_it_in_the_file(slide, method, budget):
         torch.testing.assert_close(got[..., :99, :], want[..., :99, :])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("suffix", ["h5", "zarr", "nii.gz", "npy", "scn"])
@@ -124,6 +125,7 @@ def run_tool(tmp_path, *words):
     return done.stdout
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", ["plain", "seeded"])
 def test_estimate_reads_no_pixels(tmp_path, workers):
@@ -136,6 +138,7 @@ def test_estimate_reads_no_pixels(tmp_path, workers):
     assert said["peak_bytes"] > 20480**2 * 4 * (3 + 4)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 def test_verify_agrees(tmp_path, slide):
     assert "same" in run_tool(tmp_path, "verify", "train.py", slide[0], "plain")

@@ -29,6 +29,7 @@ SLICE = [
 EMPTY_PAGE = "before\n<!-- results: begin -->\nstale\n<!-- results: end -->\nafter\n"
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLICE)
 def test_exact_with_tiles_forced(name):
@@ -94,6 +95,7 @@ def test_an_unknown_model_is_refused(capsys):
     assert "no model matches 'timm.resnet9000'" in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 def test_the_command_measures_what_is_missing(tmp_path):
     name, manual = "all-pairs.complete_box_iou", tmp_path / "page.md"

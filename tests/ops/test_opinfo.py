@@ -129,6 +129,7 @@ def supporting(*dtypes, marks=()):
     ]
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dtype"),
@@ -174,6 +175,7 @@ def refusal(op, sample):
         return type(error)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in op_db if op.error_inputs_func], ids=name_of)
 def test_error_inputs(op):
