@@ -19,6 +19,7 @@ from ..resources.read_ahead import Gate, holding_keras_back
 from .eager import EagerOps
 from .eager_variables import EagerVariables
 from .functions import Function
+from .keras_batch_norm import fusing_batch_norm
 from .recurrent import replacing_cudnn
 from .session_variables import SessionVariables
 from .sessions import SessionCall
@@ -48,6 +49,7 @@ def hooking(session: Session, loaded: int) -> Iterator[None]:
         stack.enter_context(host_memory.trimming(session))
         stack.enter_context(gpu.standing_in(session))
         stack.enter_context(replacing_cudnn(session))
+        stack.enter_context(fusing_batch_norm(session))
         lingering.enter_context(wrapped(*tf_private.EXECUTE, hooks.execute))
         lingering.enter_context(wrapped(*tf_private.EXECUTE_FAST, hooks.execute_fast))
         lingering.enter_context(wrapped(*tf_private.SHAPE_SLICE, _shape_slice))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...diagnostics.source_location import standing_at
 from ...dispatch.engine.engine import Engine
-from ...dispatch.front_end import take_over
+from ...dispatch.front_end import past_the_engine, register, take_over
 from ...dispatch.session import Session
 from ...errors import FullresError
 from ...memory.oom import InternalOOM
@@ -178,9 +178,9 @@ class Placement:
         if value.tensor is not None and value.tensor.device == device:
             return value.tensor
         if blank:
-            return torch.empty((), dtype=TORCH_TYPES[value.dtype], device=device).expand(
-                value.shape
-            )
+            return self._blank(value)
+        if value.nbytes < self.engine.storages.smallest and self._copy_past_the_engine(value):
+            return self.tensor_of(value)
         tensor = value.host_tensor() if value.tensor is None else value.tensor
         is_activation = self.is_activation(value)
         if tensor.device != device:
@@ -196,6 +196,32 @@ class Placement:
                 host_memory.note_release(value.array())
             value.leave_host()
         return tensor
+
+    def load_variable(self, value: Value) -> None:
+        """Move a variable's value to the device, and let go of TensorFlow's copy."""
+        with self.session.working("a variable") as engine:
+            if value.nbytes <= engine.pool.room and self._copy_past_the_engine(value):
+                register(engine, self.tensor_of(value), activation=False)
+        self.tensor_of(value)
+        value.leave_host()
+
+    def _blank(self, value: Value) -> Tensor:
+        """A replay makes none of these, so the engine only sees it if it has to make room."""
+        dtype, device = TORCH_TYPES[value.dtype], self.engine.device
+        with suppress(torch.OutOfMemoryError), past_the_engine():
+            return torch.empty((), dtype=dtype, device=device).expand(value.shape)
+        return torch.empty((), dtype=dtype, device=device).expand(value.shape)
+
+    def _copy_past_the_engine(self, value: Value) -> bool:
+        """Copy a host's value to a GPU, and return whether that was done.
+
+        Only a graph's first run copies weights and constants, so its trace must not show that.
+        """
+        if value.tensor is None and not self.engine.backend.is_host:
+            with suppress(torch.OutOfMemoryError), past_the_engine():
+                value.tensor = value.host_tensor().to(self.engine.device, non_blocking=True)
+                return True
+        return False
 
     def _broadcasts_widely(self, kernel: Kernel, inputs: Sequence[Value]) -> bool:
         shape: Any = ()

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...diagnostics.source_location import SourceLocation
@@ -40,6 +41,7 @@ _METADATA = {
     "is_complex",
 }
 _VIEWS = {"movedim", "permute", "expand", "unsqueeze", "squeeze", "narrow", "unbind"}
+_READING_OPERATORS = {"__eq__", "__getitem__", "__rsub__"}
 _MOST_SCALARS = 1024
 _SIZED_BY_DATA = {"nonzero"}
 
@@ -156,36 +158,44 @@ class Recorder(TorchFunctionMode):
                 returned = function(*args, **kwargs)
             self._registers[id(returned)] = ref(returned), origin
             return returned
-        if is_view := name in _VIEWS and VIEWS_NEED_NO_ENGINE:
-            with past_the_engine():
-                returned = function(*args, **kwargs)
-        else:
-            returned = function(*args, **kwargs)
-        if isinstance(returned, Tensor):
-            tensors = [returned]
-        elif name in _METADATA:
-            return returned
-        else:
-            parts = returned if isinstance(returned, (list, tuple)) else ()
-            tensors = [each for each in parts if isinstance(each, Tensor)]
-        if not tensors or name in _SIZED_BY_DATA:
-            self._is_repeatable = False
+        if name in _METADATA and not isinstance(returned := function(*args, **kwargs), Tensor):
             return returned
         operands: list[Tensor] = []
         marked = self._marked(list(args), operands), self._marked(kwargs, operands)
-        route = Route.VIEW if is_view else Route.ENGINE
-        # The engine must see each write, since it may have planned to read the target again.
-        if not is_view and not name.endswith("_") and all(map(self._is_small, operands + tensors)):
-            route = Route.SMALL
+        route, returned = self._route(function, args, kwargs, operands)
+        if not (tensors := _tensors_in(returned)) or name in _SIZED_BY_DATA:
+            self._is_repeatable = False
+            return returned
         results = self._bind(returned) if returned is tensors[0] else [*map(self._bind, returned)]
         self._add(function, *marked, results, route)
         if name == "movedim" and isinstance(results, int) and VIEWS_NEED_NO_ENGINE and not kwargs:
             self._moves[results] = self._register_of(args[0]), *args[1:]
-        if not is_view:
+        if route is not Route.VIEW:
             self._sizes[results if isinstance(results, int) else results[0]] = sum(
                 each.nbytes for each in tensors
             )
         return returned
+
+    def _route(
+        self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]
+    ) -> tuple[Route, Any]:
+        """Make a call the way that its replays will, and return that route with the result.
+
+        The engine then sees the same ops in both, so that one trace and plan serve them.
+        """
+        name = function.__name__
+        if name in _VIEWS and VIEWS_NEED_NO_ENGINE:
+            with past_the_engine():
+                return Route.VIEW, function(*args, **kwargs)
+        # The engine must see each write, since it may have planned to read the target again.
+        is_write = "out" in kwargs or (name.endswith("_") and name not in _READING_OPERATORS)
+        if operands and not is_write and all(map(self._is_small, operands)):
+            with suppress(OutOfMemoryError), past_the_engine():
+                returned = function(*args, **kwargs)
+                if all(map(self._is_small, _tensors_in(returned))):
+                    return Route.SMALL, returned
+                del returned
+        return Route.ENGINE, function(*args, **kwargs)
 
     def _moved_back(self, x: Tensor, source: Any, destination: Any) -> int:
         """Return the register that holds the result already, if this move undoes the last one."""
@@ -322,6 +332,11 @@ def _peak(steps: list[ProgramStep], sizes: dict[int, int]) -> int:
             holders[owner] -= 1
             used -= 0 if holders[owner] else sizes.get(owner, 0)
     return peak
+
+
+def _tensors_in(returned: Any) -> list[Tensor]:
+    parts = returned if isinstance(returned, (list, tuple)) else (returned,)
+    return [each for each in parts if isinstance(each, Tensor)]
 
 
 def _registers_in(item: Any) -> list[int]:

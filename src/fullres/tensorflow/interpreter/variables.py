@@ -96,8 +96,7 @@ class Transaction:
             return None
         if value.tensor is None and value.is_floating and not value.is_constant:
             value.is_shared = False
-            self.placement.tensor_of(value)
-            value.leave_host()
+            self.placement.load_variable(value)
         return value
 
     def commit(self) -> None:
