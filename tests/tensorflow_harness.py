@@ -1,4 +1,4 @@
-"""Runs a TensorFlow program plainly and in tiles, and compares what it returns."""
+"""Runs a TensorFlow program without fullres and in tiles, and compares what it returns."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -44,8 +44,8 @@ def as_on_a_gpu(device, limit="4GiB", **options):
         wrapped(placement, "is_gpu", lambda original, engine: True),
         wrapped(GraphRoute, "_fits", lambda original, route, *_: not route.schedule.has_layers),
         wrapped(Recorder, "compute", counted(lambda *_: "recorded")),
-        wrapped(Value, "copy_to_host", counted(lambda value: ("download", value.shape))),
-        wrapped(Value, "host_tensor", counted(lambda value: ("upload", value.shape))),
+        wrapped(Value, "copy_to_host", counted(lambda value: ("D2H", value.shape))),
+        wrapped(Value, "host_tensor", counted(lambda value: ("H2D", value.shape))),
         wrapped(tf_private, "execute", counted(lambda name, *_: name)),
         fullres.budget(limit, device=device, **options),
     ):
@@ -68,8 +68,8 @@ def assert_same(got, want, tolerance=1e-10):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
-def check(program, tolerance=1e-10, tiled="convolution", whole=()):
-    """Assert that `program()` returns the same in tiles, and that those ops alone ran whole."""
+def check(program, tolerance=1e-10, tiled="convolution", untiled=()):
+    """Assert that `program()` returns the same in tiles, and that those ops alone ran untiled."""
     tf.random.set_seed(1)
     want = flat(program())
     tf.random.set_seed(1)
@@ -78,7 +78,9 @@ def check(program, tolerance=1e-10, tiled="convolution", whole=()):
     assert_same(got, want, tolerance)
     report = run.report()
     assert report.ops_tiled.get(tiled), report.ops_tiled
-    assert {op.op for op in report.ops_whole if op.op[0].isupper()} == set(whole), report.ops_whole
+    assert {op.op for op in report.ops_whole if op.op[0].isupper()} == set(untiled), (
+        report.ops_whole
+    )
     return report
 
 

@@ -71,8 +71,8 @@ def test_training_is_exact(loop):
 def test_an_error_of_the_data_set_keeps_its_type():
     net = Network()
     data = batches().map(lambda x: tf.debugging.check_numerics(x / 0, "a bad frame"))
-    refusal = pytest.raises(tf.errors.InvalidArgumentError, match="a bad frame")
-    with in_tiles(), refusal:
+    raises = pytest.raises(tf.errors.InvalidArgumentError, match="a bad frame")
+    with in_tiles(), raises:
         tf.function(lambda: summing(net.step, data))()
 
 

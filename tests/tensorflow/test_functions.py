@@ -130,11 +130,11 @@ def test_a_strategy_with_one_device(name):
     check(program)
 
 
-def test_an_op_without_a_translation_runs_whole_and_is_reported():
+def test_an_op_without_a_translation_runs_untiled_and_is_reported():
     def untranslated(net, x):
         return net.second(tf.math.bessel_i0e(x))
 
-    report = check(training(WAYS["tape inside"], untranslated), whole=["BesselI0e", "BesselI1e"])
+    report = check(training(WAYS["tape inside"], untranslated), untiled=["BesselI0e", "BesselI1e"])
     lines = {op.where for op in report.ops_whole}
     assert f"{__file__}:{untranslated.__code__.co_firstlineno + 1}" in lines
 
@@ -173,7 +173,7 @@ def test_a_tape_can_outlive_its_budget():
     assert_same(flat(tape.gradient(got, net.weights)), flat(plain.gradient(want, net.weights)))
 
 
-def test_a_saved_model_opens_plainly_and_trains_in_tiles(tmp_path):
+def test_a_saved_model_opens_without_fullres_and_trains_in_tiles(tmp_path):
     x = tf.constant(random(*SHAPE))
     with in_tiles():
         net = Network()

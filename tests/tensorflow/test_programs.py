@@ -82,7 +82,7 @@ def test_a_session_trains_exactly(middle, resources, device):
             return losses, session.run(v1.global_variables())
 
     counts = check(program, device, tile=TILE if middle == "dropout" else None)
-    assert counts["download", WEIGHT] == 3  # a weight and its two slots
+    assert counts["D2H", WEIGHT] == 3  # a weight and its two slots
 
 
 def averaged(layer, x):
@@ -113,10 +113,10 @@ def test_later_steps_translate_nothing_and_move_no_weight(device):
         net = Network()
         step, predict = stepper(net), tf.function(net.loss)
         step(BATCHES[0]), step(BATCHES[0]), predict(BATCHES[0])
-        assert counts["upload", WEIGHT] == 1
+        assert counts["H2D", WEIGHT] == 1
         counts.clear()
         step(BATCHES[1]), predict(BATCHES[1])
-        assert set(counts) == {("upload", SHAPE), ("download", ())}
+        assert set(counts) == {("H2D", SHAPE), ("D2H", ())}
 
 
 def saved(net, folder):
@@ -297,12 +297,12 @@ def test_a_step_that_fails_at_any_point_changes_all_variables_or_none(failure, d
 
 
 def test_the_engine_takes_over_where_a_kernel_runs_out_of_memory(device):
-    calls, refused = [], []
+    calls, ooms = [], []
 
-    def refusing(original, step, registers):
+    def out_of_memory(original, step, registers):
         calls.append(None)
         if len(calls) % 23 == 0 and Session.current.is_inside():
-            refused.append(None)
+            ooms.append(None)
             raise torch.OutOfMemoryError
         return original(step, registers)
 
@@ -310,9 +310,9 @@ def test_the_engine_takes_over_where_a_kernel_runs_out_of_memory(device):
         step = stepper(net := Network())
         return [step(BATCHES[0]) for _ in range(6)], net.weights
 
-    with wrapped(programs, "_arguments", refusing):
+    with wrapped(programs, "_arguments", out_of_memory):
         check(program, device)
-    assert len(refused) > 3
+    assert len(ooms) > 3
 
 
 DRAWS = {
@@ -386,7 +386,7 @@ def test_a_loop_over_a_data_set_keeps_the_weights_on_the_gpu(device):
         return net.weights
 
     counts = check(program, device)
-    assert counts["upload", WEIGHT] == counts["download", WEIGHT] == 1
+    assert counts["H2D", WEIGHT] == counts["D2H", WEIGHT] == 1
 
 
 def test_the_summary_names_an_op_that_held_the_gpu_up(device, monkeypatch):
@@ -453,10 +453,10 @@ def test_steps_that_outgrow_the_gpu_after_ones_that_fitted():
 
 @pytest.mark.gpu
 def test_a_replay_survives_less_room_than_its_recording_had():
-    def program(crowd):
+    def program(occupy):
         step, x = stepper(net := Network()), random(1, 400, 400, 3)
         losses = [step(x), step(x)]
-        with crowd() as _held:
+        with occupy() as _held:
             return flat((losses, [step(x) for _ in range(3)], net.weights))
 
     want = program(nullcontext)

@@ -30,7 +30,7 @@ def serving_tensorflow(session: Session) -> Iterator[None]:
                     raise ImportError("it is older than 2.10")
                 from .entry.hooks import hooking
             except (ImportError, AttributeError) as error:
-                _refuse(release, error)
+                _warn_unsupported(release, error)
             else:
                 hooks.enter_context(hooking(session, loaded))
 
@@ -38,7 +38,7 @@ def serving_tensorflow(session: Session) -> Iterator[None]:
         yield
 
 
-def _refuse(release: str, reason: Exception) -> None:
+def _warn_unsupported(release: str, reason: Exception) -> None:
     """Warn and go on, since a PyTorch program may import TensorFlow for its logs alone."""
     message = (
         f"The budget does not apply to TensorFlow {release}, because fullres cannot serve that "

@@ -1,4 +1,4 @@
-"""Every translation against TensorFlow's own kernel, on whole tensors and in tiles.
+"""Every translation against TensorFlow's own kernel, untiled and in tiles.
 
 Each of `CASES` is traced with its gradient, TensorFlow runs that graph, and each
 op that has a translation is then run again from the inputs that it had there.
@@ -139,7 +139,7 @@ def assert_close(label, got, want, error):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_whole(name, device):
+def test_untiled(name, device):
     assert calls_in(name)
     for op_type, attrs, inputs, expected in calls_in(name):
         compare(op_type, attrs, translated(op_type, attrs, inputs, device), expected)
@@ -242,7 +242,7 @@ def test_channels_first(name):
 
 @pytest.mark.parametrize("name", ["conv2d", "conv3d", "depthwise"])
 def test_gradients_of_dilated_and_grouped_convolutions(name):
-    """TensorFlow's CPU kernels refuse these, so autograd differentiates the forward translation."""
+    """TensorFlow's CPU kernels reject these, so autograd differentiates the forward translation."""
     op_type, attrs, (x, w), _ = next(
         call for call in calls_in(name) if call[0] in FORWARD and call[2][1].shape[0] > 1
     )
@@ -278,7 +278,7 @@ def test_the_first_of_equal_maxima_in_a_volume_takes_the_gradient():
         ("CheckNumerics", {"message": "loss"}, [[1, np.nan]]),
     ],
 )
-def test_values_that_tensorflow_refuses(op_type, attrs, inputs):
+def test_values_that_tensorflow_rejects(op_type, attrs, inputs):
     with pytest.raises(tf.errors.InvalidArgumentError):
         named(op_type)[0](*inputs, *attrs.values())
     with pytest.raises(InvalidArgument):

@@ -91,11 +91,11 @@ def _defaults(op_type: str) -> Attributes:
 def _decode(proto: Any, kind: str) -> Any:
     if kind.startswith("list("):
         kind = kind[5:-1]
-        return [_plain(each, kind) for each in getattr(proto.list, _FIELDS.get(kind, kind))]
-    return _plain(getattr(proto, _FIELDS.get(kind, kind)), kind)
+        return [_to_python(each, kind) for each in getattr(proto.list, _FIELDS.get(kind, kind))]
+    return _to_python(getattr(proto, _FIELDS.get(kind, kind)), kind)
 
 
-def _plain(value: Any, kind: str) -> Any:
+def _to_python(value: Any, kind: str) -> Any:
     if kind == "shape":
         return None if value.unknown_rank else [d.size if d.size >= 0 else None for d in value.dim]
     return value.name if kind == "func" else value

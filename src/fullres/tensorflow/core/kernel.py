@@ -34,7 +34,7 @@ class Kernel:
         return tuple(chain(*self.attrs.items()))
 
     @cached_property
-    def plain_attrs(self) -> dict[str, Any]:
+    def torch_attrs(self) -> dict[str, Any]:
         return for_translation(self.type, self.attrs)
 
     @cached_property

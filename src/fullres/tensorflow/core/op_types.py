@@ -58,7 +58,7 @@ is_layer = _matching(r"^(Depthwise)?Conv\d|^(Batch)?MatMul|^Einsum|^(Max|Avg)Poo
 is_convolution = _matching(r"^(Depthwise)?Conv\d")
 # These go to a GPU at any size, since TensorFlow's CPU kernels lack some of their layouts.
 is_spatial = _matching(r"^(Depthwise)?Conv\d|^(Max|Avg)Pool|^FusedBatchNorm")
-# On a GPU these accept an index out of range, which TensorFlow's kernels for a CPU refuse.
+# On a GPU these accept an index out of range, which TensorFlow's kernels for a CPU reject.
 is_indexing = _matching(
     r"^(Resource)?Gather|^SparseSoftmaxCross|^ScatterNd$|^TensorScatter(Add|Update)|^UnsortedSegment[SPM]"
 )

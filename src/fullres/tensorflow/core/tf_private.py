@@ -34,7 +34,10 @@ ResourceVariable: Any = import_module(
 ).BaseResourceVariable
 SlowPath: type[Exception] = _core._FallbackException  # makes an eager op go through `EXECUTE`
 # What `EXECUTE` raises for a bad argument. Old releases have one class for all errors.
-REFUSALS: tuple[type[Exception], ...] = _core._NotOkStatusException, tf.errors.InvalidArgumentError
+KERNEL_ERRORS: tuple[type[Exception], ...] = (
+    _core._NotOkStatusException,
+    tf.errors.InvalidArgumentError,
+)
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 # What the hooks wrap, each as its owner and its name.
@@ -70,7 +73,7 @@ _HOOKED = (
     SESSION_CLOSE, PARTIAL_RUN, PREPARED_RUN,
 )  # fmt: skip
 for _owner, _name in _HOOKED:
-    getattr(_owner, _name)  # A release that lacks one is refused at the import.
+    getattr(_owner, _name)  # A release that lacks one is rejected at the import.
 
 _execute, _session_run = getattr(*EXECUTE), getattr(*SESSION_RUN)
 new_id: Callable[[], int] = _ops.uid  # by which a tape knows a tensor
@@ -330,7 +333,7 @@ def device_attributes(**fields: Any) -> Any:
     return _devices.device_attributes_pb2.DeviceAttributes(**fields)
 
 
-# Dry runs. A budget needs none of these, so a release that lacks one is not refused at the import.
+# Dry runs. A budget needs none of these, so a release that lacks one is not rejected at the import.
 
 
 def symbolic_gradients() -> tuple[Any, str]:

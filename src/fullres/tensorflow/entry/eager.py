@@ -60,7 +60,7 @@ class EagerOps:
         return self._is_pressed(op_type, nbytes)
 
     def retries(self, op_type: str, device: str = "") -> bool:
-        """Return whether an op that TensorFlow has refused might have run on a GPU."""
+        """Return whether an op that TensorFlow has rejected might have run on a GPU."""
         return op_types.is_indexing(op_type) and "CPU" not in device and gpu.is_in_use(self.session)
 
     def run(self, op_type: str, inputs: Sequence[Any], attrs: Any, outputs: int) -> list[Any]:

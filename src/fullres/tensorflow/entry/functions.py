@@ -14,7 +14,7 @@ from ..core.op_types import Role
 from ..core.tf_private import FunctionDef
 from ..core.values import Value
 from ..graph.graph import read_function
-from ..graph.peak_estimate import plain_peak
+from ..graph.peak_estimate import native_peak
 from ..graph.schedule import Instruction, Schedule
 from ..interpreter.dataset_loops import fold_dataset_loops
 from ..interpreter.interpreter import Call, Interpreter
@@ -41,22 +41,22 @@ class Function:
         self._keeps_handles = any("Dataset" in op.type for op in schedule.all_ops())
         self._is_forward = name.startswith("__forward")  # It returns its activations to a tape.
         self._seeded = [i for i in schedule.instructions if i.kernel and is_seeded(i.kernel)]
-        self._plain_calls = Counter[tuple[Any, ...]]()  # by their shapes, if any op is seeded
+        self._native_calls = Counter[tuple[Any, ...]]()  # by their shapes, if any op is seeded
         self._tensors = [
             i
             for i, instruction in enumerate(schedule.instructions[: len(schedule.arguments)])
             if instruction.op.types != [RESOURCE]
         ]
 
-    def __call__(self, inputs: Sequence[Any], plainly: Callable[[str, list[Any]], Any]) -> Any:
-        """Return the results. `plainly` makes TensorFlow call a function, by its name."""
+    def __call__(self, inputs: Sequence[Any], natively: Callable[[str, list[Any]], Any]) -> Any:
+        """Return the results. `natively` makes TensorFlow call a function, by its name."""
         route, tensors = self.route, [inputs[i] for i in self._tensors]
         is_virtual = any(type(tensor) is VirtualTensor for tensor in tensors)
         is_virtual = is_virtual or (route.is_interpreted and bool(self._seeded))
         if not is_virtual and not route.may_be_large(lambda: [value_of(t).nbytes for t in tensors]):
-            self._note_plain_call(tuple(map(tf_private.shape_of, tensors)))
+            self._note_native_call(tuple(map(tf_private.shape_of, tensors)))
             self._leave_variables(inputs)
-            return plainly(self.name, list(inputs))
+            return natively(self.name, list(inputs))
         fetched = self._fetch_inputs(inputs)
         tensors += [tensor for batch in fetched.values() for tensor in batch]
         shapes = tuple(map(tf_private.shape_of, tensors))
@@ -69,11 +69,11 @@ class Function:
                 if not fits or (self._is_forward and not route.leaves_room()):
                     del fetched, tensors
                     return self._interpret(arguments, given)
-        self._note_plain_call(shapes)
+        self._note_native_call(shapes)
         self._leave_variables(inputs)
         if not fetched:
-            return plainly(self.name, list(inputs))
-        return plainly(self._remainder.name, [*inputs, *tensors[len(self._tensors) :]])
+            return natively(self.name, list(inputs))
+        return natively(self._remainder.name, [*inputs, *tensors[len(self._tensors) :]])
 
     @cached_property
     def _inputs(self) -> list[Instruction]:
@@ -126,14 +126,16 @@ class Function:
     def _leave_variables(self, inputs: Sequence[Any]) -> None:
         self.variables.before_op("Dataset" if self._keeps_handles else "Call", inputs)
 
-    def _note_plain_call(self, shapes: tuple[Any, ...]) -> None:
-        if self._seeded and (shapes in self._plain_calls or len(self._plain_calls) < _MOST_SHAPES):
-            self._plain_calls[shapes] += 1
+    def _note_native_call(self, shapes: tuple[Any, ...]) -> None:
+        if self._seeded and (
+            shapes in self._native_calls or len(self._native_calls) < _MOST_SHAPES
+        ):
+            self._native_calls[shapes] += 1
 
     def _catch_up(self, arguments: list[Any], given: dict[Instruction, list[Value]]) -> None:
         """Draw as many numbers as the calls did that TensorFlow has run, so that streams go on."""
-        while self._plain_calls:
-            shapes, calls = self._plain_calls.popitem()
+        while self._native_calls:
+            shapes, calls = self._native_calls.popitem()
             earlier, rest = list(arguments), iter(shapes)
             for i in self._tensors:
                 earlier[i] = Value(next(rest), getattr(arguments[i], "dtype", VARIANT))
@@ -141,7 +143,7 @@ class Function:
                 each: [Value(shape, value.dtype) for value, shape in zip(values, rest)]
                 for each, values in given.items()
             }
-            peak = plain_peak(self.route.schedule, earlier, batches)
+            peak = native_peak(self.route.schedule, earlier, batches)
             for each in self._seeded:
                 assert each.kernel is not None
                 total = calls * peak.draws.get(each, 0) if peak else 0

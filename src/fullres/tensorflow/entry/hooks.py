@@ -99,7 +99,7 @@ class Hooks:
             raise tf_private.SlowPath
         try:
             return original(context, op_type, *arguments)
-        except tf_private.REFUSALS:
+        except tf_private.KERNEL_ERRORS:
             if self._stands_aside() or not self.eager.retries(op_type):
                 raise
         raise tf_private.SlowPath
@@ -108,26 +108,26 @@ class Hooks:
         self, original: Any, context: Any, device: str, name: Any, inputs: Any, attrs: Any,
         outputs: int,
     ) -> Any:  # fmt: skip
-        def plainly(name: Any, inputs: Sequence[Any]) -> Any:
+        def natively(name: Any, inputs: Sequence[Any]) -> Any:
             return original(context, device, name, list(map(real, inputs)), attrs, outputs)
 
         text = name.decode() if isinstance(name, bytes) else name
         if self._stands_aside() or not all(map(tf_private.is_eager, inputs)):
             self.variables.before_op(text, inputs)
-            return plainly(name, inputs)
+            return natively(name, inputs)
         if text not in self._functions:
             if tf_private.is_op(text):
                 self.variables.before_op(text, inputs)
                 if not self.eager.wants(text, inputs):
                     try:
-                        return plainly(name, inputs)
-                    except tf_private.REFUSALS:
+                        return natively(name, inputs)
+                    except tf_private.KERNEL_ERRORS:
                         if not self.eager.retries(text, device):
                             raise
                 return self.eager.run(text, inputs, attrs, outputs)
             with Gate.of(self.session).paused():
                 self._functions[text] = Function(self.session, text, self.variables)
-        return self._functions[text](inputs, plainly)
+        return self._functions[text](inputs, natively)
 
     def with_real_inputs(self, original: Any, *arguments: Any) -> Any:
         self.variables.before_op("Call", arguments)
@@ -162,14 +162,14 @@ class Hooks:
         self, original: Any, tf_session: Any, options: Any, feeds: dict[Any, Any],
         fetches: list[Any], targets: list[Any], metadata: Any,
     ) -> Any:  # fmt: skip
-        plainly = partial(original, tf_session, options, feeds, fetches, targets, metadata)
+        natively = partial(original, tf_session, options, feeds, fetches, targets, metadata)
         if self._stands_aside():
-            return self.unseen_run(lambda _: plainly(), tf_session)
+            return self.unseen_run(lambda _: natively(), tf_session)
         fed = dict(zip(map(tf_private.tensor_name, feeds), feeds.values()))
         names = tuple(map(tf_private.tensor_name, fetches))
         ops = tuple(map(tf_private.operation_name, targets))
         call = self._call_of(tf_session, tuple(fed), names, ops)
-        return call(tf_session, list(fed.values()), options, metadata, plainly)
+        return call(tf_session, list(fed.values()), options, metadata, natively)
 
     def session_callable(self, original: Any, tf_session: Any, options: Any) -> Any:
         """Serve Keras in graph mode, which prepares its calls of the session."""
@@ -182,11 +182,11 @@ class Hooks:
             return prepared
 
         def run(*arrays: Any, **more: Any) -> Any:
-            plainly = partial(prepared, *arrays, **more)
+            natively = partial(prepared, *arrays, **more)
             if self._stands_aside():
-                return plainly()
+                return natively()
             call = self._call_of(tf_session, feeds, fetches, tuple(options.target))
-            return call(tf_session, list(map(np.asarray, arrays)), None, None, plainly)
+            return call(tf_session, list(map(np.asarray, arrays)), None, None, natively)
 
         return run
 

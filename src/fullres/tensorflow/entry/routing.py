@@ -10,7 +10,7 @@ from ...sizes import KIB, MIB
 from ..core import op_types
 from ..core.attributes import is_floating
 from ..core.values import Value
-from ..graph.peak_estimate import PlainPeak, plain_peak
+from ..graph.peak_estimate import NativePeak, native_peak
 from ..graph.schedule import Instruction, Schedule
 from ..interpreter.containers import elements
 from ..interpreter.placement import large_size
@@ -39,7 +39,7 @@ class GraphRoute:
         self.session, self.schedule = session, schedule
         self.is_interpreted = self._is_required = False
         self._fitting: dict[tuple[Any, ...], None] = {}  # the latest shapes that have fitted
-        self._reference: tuple[list[int], PlainPeak] | None = None  # with its inputs' bytes
+        self._reference: tuple[list[int], NativePeak] | None = None  # with its inputs' bytes
 
     @cached_property
     def inputs(self) -> list[Instruction]:
@@ -48,8 +48,8 @@ class GraphRoute:
         for each in instructions:
             if op_types.is_input(each.op.type) and not each.op.controls:
                 sources = [op for op, _ in each.op.inputs]
-                is_plain = all(not op.controls and not op.inputs for op in sources)
-                if is_plain or all(op.type == "IteratorFromStringHandleV2" for op in sources):
+                has_no_inputs = all(not op.controls and not op.inputs for op in sources)
+                if has_no_inputs or all(op.type == "IteratorFromStringHandleV2" for op in sources):
                     found.append(each)
         return found
 
@@ -68,7 +68,7 @@ class GraphRoute:
         )
 
     def may_be_large(self, sizes: Callable[[], Sequence[int]]) -> bool:
-        """Return False for a graph that is plainly no network's, given its arguments' sizes."""
+        """Return False for a graph that is clearly no network's, given its arguments' sizes."""
         if self.schedule.has_layers or self._is_required:
             return True
         if self._indexes and gpu.is_in_use(self.session):
@@ -127,7 +127,7 @@ class GraphRoute:
             growth = max([1, *[now / max(then, 1) for now, then in zip(sizes, before)]])
             if growth == 1 or self._has_room(engine, known.nbytes * growth**2):
                 return True
-        peak = plain_peak(self.schedule, arguments, given)
+        peak = native_peak(self.schedule, arguments, given)
         if peak is None:
             return False
         self._reference = sizes, peak
@@ -139,7 +139,7 @@ class GraphRoute:
             return not (engine.forced or self.schedule.has_layers)
         return not engine.forced and self._has_room(engine, peak.nbytes)
 
-    def _graph_bytes(self, peak: PlainPeak) -> int:
+    def _graph_bytes(self, peak: NativePeak) -> int:
         """Return about what TensorFlow holds for the graph's definition and its executors."""
         ops = list(self.schedule.all_ops())
         # A session keeps the initial values of the weights, but not of their slots, as constants.

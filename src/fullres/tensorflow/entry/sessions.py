@@ -23,7 +23,7 @@ from ..interpreter.interpreter import Call, Interpreter
 from ..interpreter.linear import WRITES
 from ..interpreter.placement import Placement
 from ..interpreter.random_ops import RandomStreams, is_seeded
-from ..interpreter.special_ops import plain_value
+from ..interpreter.special_ops import as_one_tensor
 from ..interpreter.variables import VariableStore
 from ..resources.read_ahead import Gate
 from .routing import GraphRoute, engine_of
@@ -64,15 +64,15 @@ class SessionCall:
 
     def __call__(
         self, tf_session: Any, arrays: Sequence[Any], options: Any, metadata: Any,
-        plainly: Callable[[], list[Any]],
+        natively: Callable[[], list[Any]],
     ) -> list[Any]:  # fmt: skip
-        """Return the fetched arrays. `plainly` leaves the whole call to TensorFlow."""
+        """Return the fetched arrays. `natively` leaves the whole call to TensorFlow."""
         route, schedule, streams = self.route, self.route.schedule, _streams.get(tf_session)
         if streams and any(map(streams.has_skipped, self._seeded)):
             route.require_interpreter()
         if not route.may_be_large(lambda: [np.asarray(array).nbytes for array in arrays]):
             self.store.release(self._variables, self._keeps_handles)
-            return plainly()
+            return natively()
         small = {name: array for name, array in zip(self.feeds, arrays) if np.ndim(array) == 0}
         names = [f"{each.op.name}:{i}" for each in self._inputs for i in range(len(each.outputs))]
         batch = tf_private.session_run(tf_session, small, names, [], options) if names else []
@@ -97,7 +97,7 @@ class SessionCall:
                     return self._interpret(resources, arguments, given)
         self.store.release(self._variables, self._keeps_handles)
         if not names:
-            return plainly()
+            return natively()
         copy = self._copy = self._copy or FedCopy(
             tf_session.graph, [*self.feeds, *names], self.fetches, self.targets
         )
@@ -162,7 +162,7 @@ def _fetched(placement: Placement, resources: "_SessionResources", results: list
         raise tf.errors.InvalidArgumentError(None, None, message)
     handles = [value.name for value in results if isinstance(value, Handle)]
     read = dict(zip(handles, resources.fetch({}, handles, []) if handles else ()))
-    results = [plain_value(placement, value) for value in results]
+    results = [as_one_tensor(placement, value) for value in results]
     placement.evaluate([value for value in results if isinstance(value, Value)])
     arrays = [read[v.name] if isinstance(v, Handle) else v.copy_to_host() for v in results]
     return [array[()] if isinstance(array, np.ndarray) else array for array in arrays]

@@ -20,16 +20,16 @@ _MANY, _LONG_AXIS = 256, 4096  # These stand for an unknown batch size, and any 
 _FETCHES = {"IteratorGetNext", "IteratorGetNextSync"}
 
 
-class PlainPeak(NamedTuple):
+class NativePeak(NamedTuple):
     nbytes: int
     largest: int  # of the activations that a translated op reads or makes
     variables: int  # These bytes are not part of the peak.
     draws: dict[Instruction, int]  # how many numbers each random op outside a loop draws
 
 
-def plain_peak(
+def native_peak(
     schedule: Schedule, arguments: Sequence[Any], given: Mapping[Instruction, list[Value]]
-) -> PlainPeak | None:
+) -> NativePeak | None:
     """Return the peak, or None if the shapes are unknown or contradict each other."""
     copy = _Copy(given)
     kept = copy.add(schedule, [copy.stand_in(value) for value in arguments], False)
@@ -168,7 +168,7 @@ def _peak(
     shapes: dict[str, Any],
     item_sizes: dict[str, int],
     variables: int,
-) -> PlainPeak:
+) -> NativePeak:
     sizes = {name: item_sizes[name] * _known(shape) for name, shape in shapes.items()}
     last = {name: i for i, entry in enumerate(entries) for name in (*entry.outputs, *entry.inputs)}
     last.update(dict.fromkeys(kept, len(entries)))
@@ -212,7 +212,7 @@ def _peak(
         if op_types.is_random(entry.instruction.op.type) and not entry.in_loop
         if (shape := shapes[entry.outputs[0]]) is not None and None not in shape
     }
-    return PlainPeak(peak + working, largest, variables, draws)
+    return NativePeak(peak + working, largest, variables, draws)
 
 
 def _known(shape: Sequence[int | None] | None) -> int:

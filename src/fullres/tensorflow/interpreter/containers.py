@@ -87,7 +87,7 @@ class Containers:
     def OptionalGetValue(self, optional: OptionalValue) -> Any:
         return optional.items and list(optional.items)
 
-    # Lists. What TensorFlow would refuse is left to it, so that the error is its own.
+    # Lists. What TensorFlow would reject is left to it, so that the error is its own.
 
     def EmptyTensorList(self, dims: Value, most: Value) -> Any:
         return TensorList((), _dims(dims), self.attrs["element_dtype"])

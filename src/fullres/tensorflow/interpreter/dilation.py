@@ -86,12 +86,12 @@ def _gather(
 def _convolve(
     placement: Placement, kernel: Kernel, inputs: Sequence[Any], block: list[int]
 ) -> list[Any] | None:
-    attrs = kernel.plain_attrs
-    is_plain = attrs["padding"] == "VALID" and {*attrs["strides"], *attrs["dilations"]} == {1}
+    attrs = kernel.torch_attrs
+    is_unstrided = attrs["padding"] == "VALID" and {*attrs["strides"], *attrs["dilations"]} == {1}
     to_input, to_filter = "BackpropInput" in kernel.type, "BackpropFilter" in kernel.type
     images = [2] if to_input else [0, 2] if to_filter else [0]
     is_scattered = [i for i, value in enumerate(inputs) if isinstance(value, Scattered)] == images
-    if not is_plain or not is_scattered or not attrs["data_format"].endswith("C"):
+    if not is_unstrided or not is_scattered or not attrs["data_format"].endswith("C"):
         return None
     inputs = [value.image if isinstance(value, Scattered) else value for value in inputs]
     if to_input:

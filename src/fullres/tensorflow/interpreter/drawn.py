@@ -95,8 +95,8 @@ class Drawn:
         count, engine = prod(self.shape), placement.engine
         itemsize = TORCH_TYPES[self.numbers.dtype].itemsize
         nbytes, step = count * (itemsize if rate is None else 1), piece_length(placement, itemsize)
-        is_whole = placement.on_gpu and not engine.forced and nbytes <= engine.pool.limit // 8
-        size = count if is_whole else step
+        is_untiled = placement.on_gpu and not engine.forced and nbytes <= engine.pool.limit // 8
+        size = count if is_untiled else step
         with standing_at(self.kernel.location):
             pieces = [
                 self._piece(placement, start, min(size, count - start), step, rate)
@@ -138,6 +138,6 @@ def piece_length(placement: Placement, itemsize: int) -> int:
 
 
 def most_at_once(placement: Placement) -> int:
-    """Return the bytes up to which TensorFlow may draw a whole tensor on a CPU's budget."""
+    """Return the bytes up to which TensorFlow may draw a tensor in one piece on a CPU's budget."""
     engine = placement.engine
     return 4 * placement.large if engine.forced else engine.pool.limit // 16

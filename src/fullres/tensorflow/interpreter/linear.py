@@ -175,19 +175,19 @@ class LinearExecution:
         def operands() -> list[Operand]:
             return [(v, recorder.at(place, v)) for place, v in zip(instruction.inputs, inputs)]
 
-        is_plain = all(type(value) is Value for value in inputs)
+        are_tensors = all(type(value) is Value for value in inputs)
         if op.role is Role.FORWARD:
             return inputs, [symbol for _, symbol in operands()]
         if op.role is Role.CONSTANT:
             results = instruction.cached = instruction.cached or constant(instruction)
-        elif op.role is Role.SHAPE and is_plain:
+        elif op.role is Role.SHAPE and are_tensors:
             operands()
             results = cached_shapes(instruction, inputs)
         elif op.in_session and op.type in op_types.VARIABLES:
             results = [Handle(f"{op.name}:0")]
         elif op.type in _ON_VARIABLES:
             return self._on_variables(recorder, instruction, operands())
-        elif kernel and is_plain and _is_pure(instruction, inputs):
+        elif kernel and are_tensors and _is_pure(instruction, inputs):
             if kernel.type == "EnsureShape":
                 is_met = tf.TensorShape(op.attrs["shape"]).is_compatible_with(inputs[0].shape)
                 return (inputs, [operands()[0][1]]) if is_met else None
@@ -205,7 +205,7 @@ class LinearExecution:
     def _on_variables(
         self, recorder: Recorder, instruction: Instruction, operands: list[Operand]
     ) -> Outcome | None:
-        """Return None for a call that TensorFlow would refuse, so that the error is its own."""
+        """Return None for a call that TensorFlow would reject, so that the error is its own."""
         op, kernel, transaction = instruction.op, instruction.kernel, self.transaction
         count = UPDATES[op.type].variables if op.type in UPDATES else 1
         handles, rest = operands[:count], operands[count:]
@@ -213,8 +213,8 @@ class LinearExecution:
         dtype = op.types[0] if op.type in _READS else op.attrs.get("dtype") or op.attrs.get("T")
         if dtype is None:  # It only asks for the shape.
             dtype = next((each.value.dtype for each in variables if each.value), 0)
-        is_plain = dtype in TORCH_TYPES and all(type(value) is Value for value, _ in rest)
-        if len(set(variables)) < count or not is_plain:
+        are_tensors = dtype in TORCH_TYPES and all(type(value) is Value for value, _ in rest)
+        if len(set(variables)) < count or not are_tensors:
             return None
         old = [value for each in variables if (value := transaction.read(each, dtype))]
         if len(old) < count or not _suits(instruction, old, [value for value, _ in rest]):

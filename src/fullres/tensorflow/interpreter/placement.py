@@ -61,13 +61,13 @@ class Placement:
             return False
         picks = kernel.type.startswith("Gather") and self.on_gpu and inputs[0].tensor is None
         if picks and inputs[1].nbytes < self.large:
-            return False  # A few rows of a table on the host are not worth its upload.
+            return False  # A few rows of a table on the host are not worth its H2D copy.
         if op_types.is_layer(kernel.type) or any(map(self.is_activation, inputs)):
             return True
         if not is_tail and any(v.in_engine or v.nbytes >= self.large for v in inputs):
             return True
         if op_types.may_grow(kernel.type):
-            dtype = kernel.plain_attrs.get("T") or TORCH_TYPES[inputs[0].dtype]
+            dtype = kernel.torch_attrs.get("T") or TORCH_TYPES[inputs[0].dtype]
             return dtype.is_floating_point
         return self._broadcasts_widely(kernel, inputs)
 
@@ -105,14 +105,14 @@ class Placement:
             if kernel.type in _COMPARED and torch.is_grad_enabled():
                 self.evaluate(inputs[:1], kernel)
             try:
-                results = call(translation, kernel.plain_attrs, arguments)
+                results = call(translation, kernel.torch_attrs, arguments)
             except InvalidArgument as error:
                 message = f"{kernel.name or kernel.type}: {error}"
                 raise tf.errors.InvalidArgumentError(None, None, message) from None
         return [*map(Value.of_tensor, [results] if isinstance(results, Tensor) else results)]
 
     def in_tensorflow(self, kernel: Kernel, inputs: Sequence[Value]) -> list[Value]:
-        """Run TensorFlow's own kernel on whole tensors."""
+        """Run TensorFlow's own kernel on untiled tensors."""
         large = [value for value in inputs if self.is_activation(value)]
         moved = [value for value in large if value.in_engine]
         if large:
@@ -134,7 +134,7 @@ class Placement:
 
     @contextmanager
     def on_the_cpu(self, kernel: Kernel, inputs: Sequence[Value]) -> Iterator[None]:
-        """Time an op of TensorFlow's with its downloads, but not the kernels before them."""
+        """Time an op of TensorFlow's with its D2H copies, but not the kernels before them."""
         if not self.engine.backend.is_host and any(value.in_engine for value in inputs):
             torch.cuda.current_stream(self.engine.device).synchronize()
         began = perf_counter()
@@ -143,7 +143,7 @@ class Placement:
             self.cpu_time.add(kernel.location, seconds)
 
     def make_room(self, kernel: Kernel, need: int) -> None:
-        """Free `need` bytes for an op that TensorFlow runs whole, or raise `BudgetError`."""
+        """Free `need` bytes for an op that TensorFlow runs untiled, or raise `BudgetError`."""
         with standing_at(kernel.location), self.session.working(kernel.type) as engine:
             if engine.backend.is_host and not engine.pool.make_room(need):
                 raise InternalOOM(need)

@@ -34,7 +34,7 @@ _SAMPLE = 16  # numbers, by which a stream is recognised
 _REMEMBERED = 1024  # streams
 _LOST = (
     "A seeded random tensor is too large to draw at once, and its op has also run outside the "
-    "budget. Its numbers are as random as before, but differ from those of a plain run."
+    "budget. Its numbers are as random as before, but differ from those of a run without fullres."
 )
 
 Draw = Callable[[Value], Value]  # It runs the op itself, for a shape.

@@ -266,7 +266,7 @@ class Recorder(TorchFunctionMode):
         if not symbol.tensor and not is_blank and (symbol.constant is None or is_large_constant):
             symbol.tensor = self._new_register()
             args = [Register(0), symbol.constant or Register(symbol.register)]
-            self._add(_upload, args, {}, symbol.tensor, Route.ENGINE)
+            self._add(_to_device, args, {}, symbol.tensor, Route.ENGINE)
         if symbol.tensor and not is_blank:
             self._registers[id(tensor)] = ref(tensor), symbol.tensor
 
@@ -275,9 +275,9 @@ class Recorder(TorchFunctionMode):
         return bool(translation and all(operands[i][1].constant for i in translation.static))
 
     def _forget_calls(self, mark: int) -> None:
-        """Take back the steps from `mark` on, but for uploads, whose registers stay known."""
+        """Take back the steps from `mark` on, but for H2D copies, whose registers stay known."""
         steps = self.program.steps
-        steps[mark:] = [step for step in steps[mark:] if step.function is _upload]
+        steps[mark:] = [step for step in steps[mark:] if step.function is _to_device]
 
     def _is_small(self, tensor: Tensor) -> bool:
         engine = self.placement.engine
@@ -357,5 +357,5 @@ def _in_tensorflow(placement: Placement, kernel: Kernel, attrs: str, *inputs: Va
     return results
 
 
-def _upload(placement: Placement, value: Value) -> Tensor:
+def _to_device(placement: Placement, value: Value) -> Tensor:
     return placement.tensor_of(value)

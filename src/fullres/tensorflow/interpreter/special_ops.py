@@ -23,7 +23,7 @@ from .placement import Placement
 def run_special(placement: Placement, kernel: Kernel, inputs: list[Any]) -> list[Any] | None:
     """Run an op on containers or in a dilated convolution, and return its results.
 
-    For any other op, make the inputs plain values and return None.
+    For any other op, turn each input into one tensor and return None.
     """
     if kernel.type == "EnsureShape" and hasattr(inputs[0], "shape"):
         is_met = tf.TensorShape(kernel.attrs["shape"]).is_compatible_with(inputs[0].shape)
@@ -36,26 +36,26 @@ def run_special(placement: Placement, kernel: Kernel, inputs: list[Any]) -> list
     ):
         return results
     inputs[:] = [value.value(placement) if type(value) is Drawn else value for value in inputs]
-    is_plain = all(type(value) in (Value, Handle) for value in inputs)
-    if (not is_plain or kernel.type == "SpaceToBatchND") and (
+    are_tensors = all(type(value) in (Value, Handle) for value in inputs)
+    if (not are_tensors or kernel.type == "SpaceToBatchND") and (
         results := dilation.fold(placement, kernel, inputs)
     ):
         return results
     is_container = op_types.role_of(kernel.type, False) is Role.CONTAINER
-    if is_plain and not is_container:
+    if are_tensors and not is_container:
         return None
     if kernel.type != "StackPushV2":  # A stack only hands its elements back.
         inputs[:] = [
-            plain_value(placement, v, kernel) if isinstance(v, Scattered) else v for v in inputs
+            as_one_tensor(placement, v, kernel) if isinstance(v, Scattered) else v for v in inputs
         ]
     is_container = is_container or any(isinstance(v, (TensorList, OptionalValue)) for v in inputs)
     if is_container and (results := Containers(placement, kernel).run(inputs)) is not None:
         return results
-    inputs[:] = [plain_value(placement, value, kernel) for value in inputs]
+    inputs[:] = [as_one_tensor(placement, value, kernel) for value in inputs]
     return None
 
 
-def plain_value(placement: Placement, value: Any, kernel: Kernel | None = None) -> Any:
+def as_one_tensor(placement: Placement, value: Any, kernel: Kernel | None = None) -> Any:
     """Return a value as one tensor, for an op or a caller that knows no other form."""
     if isinstance(value, Scattered):
         return dilation.unfold(placement, kernel or Kernel("Identity", {}, 1), value)

@@ -39,7 +39,7 @@ class VariableStore(ABC):
 
     @abstractmethod
     def _fetch(self, variable: Variable, dtype: int) -> Value | None:
-        """Return TensorFlow's copy, or None if it refuses to give one."""
+        """Return TensorFlow's copy, or None if reading it is an error."""
 
     @abstractmethod
     def _assign(self, values: dict[Variable, Value]) -> None:
@@ -56,7 +56,7 @@ class VariableStore(ABC):
         ahead = {each: value for each in variables if (value := each.value) and each.is_ahead}
         if not ahead:
             return
-        # A download takes the engine's lock, so it must not hold this one.
+        # A D2H copy takes the engine's lock, so it must not hold this one.
         copies = {each: Value.of_array(v.copy_to_host(), v.dtype) for each, v in ahead.items()}
         with self.lock:
             self._assign({each: copy for each, copy in copies.items() if each.is_ahead})

@@ -13,7 +13,7 @@ from ..core.tf_private import EagerTensor, EagerTensorBase
 from ..core.values import Value
 from .containers import elements
 from .placement import Placement
-from .special_ops import plain_value
+from .special_ops import as_one_tensor
 
 
 class VirtualTensor(EagerTensorBase, Exporter):  # type: ignore[misc]
@@ -52,7 +52,7 @@ class VirtualTensor(EagerTensorBase, Exporter):  # type: ignore[misc]
         return value.dtype if isinstance(value, Value) else VARIANT
 
     def _numpy_internal(self) -> Any:
-        return self._whole().copy_to_host()[()]
+        return self._one_tensor().copy_to_host()[()]
 
     def numpy(self) -> Any:
         return self._numpy_internal()
@@ -65,7 +65,7 @@ class VirtualTensor(EagerTensorBase, Exporter):  # type: ignore[misc]
         return np.asarray(self._numpy_internal(), dtype)
 
     def __buffer__(self, flags: int) -> memoryview:
-        return self._whole().copy_to_host().data
+        return self._one_tensor().copy_to_host().data
 
     def __release_buffer__(self, view: memoryview) -> None:
         """Tell NumPy, by existing, that it must hold the view and not just the tensor."""
@@ -79,9 +79,9 @@ class VirtualTensor(EagerTensorBase, Exporter):  # type: ignore[misc]
     def _prefer_custom_summarizer(self) -> bool:
         return False
 
-    def _whole(self) -> Value:
+    def _one_tensor(self) -> Value:
         with in_this_thread():
-            return plain_value(self.fullres_placement, self.fullres_value)
+            return as_one_tensor(self.fullres_placement, self.fullres_value)
 
 
 def value_of(tensor: Any) -> Any:
@@ -95,7 +95,7 @@ def real(tensor: Any) -> Any:
     """Return a tensor that TensorFlow's C++ can read, with the same values."""
     if type(tensor) is not VirtualTensor:
         return tensor
-    value = tensor._whole()
+    value = tensor._one_tensor()
     if value.in_engine and value.nbytes >= tensor.fullres_placement.large:
         return tf_private.to_eager(value.copy_to_host(), value.dtype)
     return value.eager()
@@ -116,6 +116,6 @@ def hand_over(placement: Placement, results: list[Any], keeps_small: bool = Fals
     return [
         VirtualTensor(placement, result)
         if stays(result)
-        else tf_private.new_identity(plain_value(placement, result).eager())
+        else tf_private.new_identity(as_one_tensor(placement, result).eager())
         for result in results
     ]

@@ -1,4 +1,4 @@
-"""Convolutions in 2D and 3D. A transposed convolution is the gradient of a plain one's input."""
+"""Convolutions in 2D and 3D. A transposed convolution is the gradient of a regular one's input."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -21,7 +21,7 @@ class Untranslatable(Exception):
 
 
 class InvalidArgument(ValueError):
-    """TensorFlow's own kernel would refuse these values with an `InvalidArgumentError`."""
+    """TensorFlow's own kernel would reject these values with an `InvalidArgumentError`."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Keeps TensorFlow off the GPU that the engine uses, and still lets the program see that GPU.
 
-TensorFlow takes nearly all of a card's memory when it starts, and never gives it back. So it gets
+TensorFlow takes nearly all of a GPU's VRAM when it starts, and never gives it back. So it gets
 the CPU alone. A script asks for GPUs to choose its settings, or to refuse to start, and so the
 questions about devices are answered here, also for a build of TensorFlow without CUDA.
 """
@@ -45,30 +45,30 @@ def device_for(session: Session) -> torch.device:
 
 @contextmanager
 def standing_in(session: Session) -> Iterator[None]:
-    card = _Card(session)
+    stand_in = _StandIn(session)
     with ExitStack() as hooks:
         for (owner, name), around in (
-            ((CONTEXT, "ensure_initialized"), card.start),
-            ((CONTEXT, "list_physical_devices"), card.physical_devices),
-            ((CONTEXT, "list_logical_devices"), card.logical_devices),
-            ((CONTEXT, "reset_memory_stats"), card.reset_memory_stats),
-            ((CONTEXT, "get_visible_devices"), card.visible_devices),
-            ((CONTEXT, "set_visible_devices"), card.set_visible_devices),
-            ((CONTEXT, "get_device_details"), card.details),
-            ((CONTEXT, "get_memory_info"), card.memory_info),
-            (tf_private.SESSION_INIT, card.open_session),
-            (tf_private.LOCAL_DEVICES, card.local_devices),
+            ((CONTEXT, "ensure_initialized"), stand_in.start),
+            ((CONTEXT, "list_physical_devices"), stand_in.physical_devices),
+            ((CONTEXT, "list_logical_devices"), stand_in.logical_devices),
+            ((CONTEXT, "reset_memory_stats"), stand_in.reset_memory_stats),
+            ((CONTEXT, "get_visible_devices"), stand_in.visible_devices),
+            ((CONTEXT, "set_visible_devices"), stand_in.set_visible_devices),
+            ((CONTEXT, "get_device_details"), stand_in.details),
+            ((CONTEXT, "get_memory_info"), stand_in.memory_info),
+            (tf_private.SESSION_INIT, stand_in.open_session),
+            (tf_private.LOCAL_DEVICES, stand_in.local_devices),
         ):
             hooks.enter_context(wrapped(owner, name, around))
         for name in ("memory_growth", "logical_device_configuration"):
-            hooks.enter_context(wrapped(CONTEXT, f"set_{name}", partial(card.set_option, name)))
-            hooks.enter_context(wrapped(CONTEXT, f"get_{name}", partial(card.get_option, name)))
+            hooks.enter_context(wrapped(CONTEXT, f"set_{name}", partial(stand_in.set_option, name)))
+            hooks.enter_context(wrapped(CONTEXT, f"get_{name}", partial(stand_in.get_option, name)))
         for module in tf_private.public_modules("sysconfig"):
-            hooks.enter_context(wrapped(module, "get_build_info", card.build_info))
+            hooks.enter_context(wrapped(module, "get_build_info", stand_in.build_info))
         yield
 
 
-class _Card:
+class _StandIn:
     """Each method takes the function that it wraps, and then that function's arguments."""
 
     def __init__(self, session: Session) -> None:
@@ -156,8 +156,11 @@ class _Card:
     def details(self, original: Any, context: Any, device: Any) -> Any:
         if not self.exists or device != self.device:
             return original(context, device)
-        card = torch.cuda.get_device_properties(self.session.settings.device)
-        return {"device_name": card.name, "compute_capability": (card.major, card.minor)}
+        properties = torch.cuda.get_device_properties(self.session.settings.device)
+        return {
+            "device_name": properties.name,
+            "compute_capability": (properties.major, properties.minor),
+        }
 
     def memory_info(self, original: Any, context: Any, name: str) -> Any:
         if not self.exists or _GPU not in name.upper():
@@ -175,11 +178,11 @@ class _Card:
     def local_devices(self, original: Any, session_config: Any = None) -> Any:
         if not self.exists:
             return original(session_config)
-        card = torch.cuda.get_device_properties(self.session.settings.device)
+        properties = torch.cuda.get_device_properties(self.session.settings.device)
         ours = tf_private.device_attributes(
-            name="/device:GPU:0", device_type=_GPU, memory_limit=card.total_memory,
-            physical_device_desc=f"device: 0, name: {card.name}, "
-            f"compute capability: {card.major}.{card.minor}",
+            name="/device:GPU:0", device_type=_GPU, memory_limit=properties.total_memory,
+            physical_device_desc=f"device: 0, name: {properties.name}, "
+            f"compute capability: {properties.major}.{properties.minor}",
         )  # fmt: skip
         return [*original(tf.compat.v1.ConfigProto(device_count={_GPU: 0})), ours]
 

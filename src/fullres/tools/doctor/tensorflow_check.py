@@ -49,7 +49,7 @@ def examine(device: torch.device) -> Iterator[Finding]:
 
 
 def judge(facts: dict[str, Any], device: torch.device) -> Finding:
-    """Words what `_compare` has found."""
+    """Return the finding for the facts that `_compare` has gathered."""
     version, difference = facts["version"], facts["difference"]
     if not facts["ops_tiled"]:
         return _problem(f"no op of {version} came under the budget.", facts)
