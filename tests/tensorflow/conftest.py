@@ -3,13 +3,24 @@
 TensorFlow's threads do not survive a fork, and its import would slow every other test's budget.
 """
 
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 # TensorFlow turns oneDNN on for newer CPUs only, and cannot differentiate dilations without it.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Leave Keras, and the graphs that TensorFlow keeps of earlier tests, out of later scans."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -51,7 +51,7 @@ def generate():
         (lambda model: fit(model, X, Y, batch_size=2), {"run_eagerly": True}),
         pytest.param(
             lambda model: fit(model, X, Y, batch_size=1), {"steps_per_execution": 2},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.heavy,
         ),
     ],
     ids=["fit and predict", "generator", "on batch", "eagerly", "several steps at once"],
@@ -76,7 +76,9 @@ def test_a_fit_that_fits_is_left_to_tensorflow(keras):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.heavy)]
+)
 def test_mixed_precision(keras, policy):
     keras.backend.set_floatx("float32")
     keras.mixed_precision.set_global_policy(policy)
@@ -93,7 +95,7 @@ def test_mixed_precision(keras, policy):
     check(program, 5e-2)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_recurrent_layer(keras):
     def program():
         keras.utils.set_random_seed(1)

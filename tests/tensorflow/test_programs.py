@@ -15,6 +15,7 @@ import tensorflow as tf
 import torch
 from harness import engine
 from tensorflow_harness import SHAPE, TILE, Network, as_on_a_gpu, assert_same, flat, random, v1
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fullres
 from fullres.compat.patch import wrapped
@@ -273,6 +274,67 @@ def test_an_optimiser_op(name, nesterov, device):
     assert not check(program, device)[name]
 
 
+@pytest.mark.parametrize("tile", [None, 1024])
+def test_an_optimisers_calls_are_merged_across_weights(tile, device):
+    functions = []
+
+    def noted(original, step, registers):
+        functions.append(step.function.__name__)
+        return original(step, registers)
+
+    def program():
+        net, rate = Network(), tf.Variable(0.1, dtype=tf.float64)
+        squares = [tf.Variable(tf.ones_like(weight)) for weight in net.weights]
+
+        @tf.function(autograph=False)
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = net.loss(x)
+            gradients = tape.gradient(loss, net.weights)
+            rate.assign(rate * 0.9)
+            for i, (weight, square, grad) in enumerate(zip(net.weights, squares, gradients)):
+                square.assign_add((tf.square(grad) - square) * (0.1, 0.1, 0.3)[i])
+                weight.assign_sub(rate * grad / (tf.sqrt(square) + 1e-3))
+                weight.assign((1 - weight) / 3 + 2 / (square + tf.reduce_mean(square, 0)) / 99)
+
+        for _ in range(4):
+            step(BATCHES[0])
+        return net.weights, squares
+
+    with wrapped(programs, "_arguments", noted):
+        check(program, device, tile=tile)
+    assert "sqrt" not in functions
+    assert functions.count("_foreach_sqrt.default") == 3
+
+
+def test_the_engine_sees_the_same_ops_in_a_recording_and_a_replay(device):
+    """Otherwise the trace of one is no plan for the other."""
+
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.append(op.__name__)
+            return op(*args, **kwargs or {})
+
+    def middle(net, x):
+        return net.second(x * tf.reduce_mean(tf.sin(net.weights[2])))
+
+    runs = []
+    with as_on_a_gpu(device, tile=TILE):
+        net = Network()
+        step = stepper(net, lambda x: net.loss(x, lambda y: middle(net, y)))
+        for _ in range(2):
+            runs.append(names := [])
+            with Seen():
+                step(BATCHES[0])
+    first, second = (
+        re.findall(r"\b(?:conv\w+|sin|div|mul)\b", " ".join(each).rpartition("_backward")[0])
+        for each in runs
+    )
+    assert first == second
+    assert "mul" in first
+    assert "sin" not in first
+
+
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])
 def test_a_step_that_fails_at_any_point_changes_all_variables_or_none(failure, device):
     calls, stop = [], 0
@@ -449,6 +511,31 @@ def test_steps_that_outgrow_the_gpu_after_ones_that_fitted():
     report = run.report()
     assert report.spilled_bytes + report.recomputed_bytes > 0
     assert report.backward_passes == 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("middle", ["dilated", "strided", "padded"])
+def test_the_first_steps_plan_serves_sizes_of_any_parity(middle, caplog):
+    middles = MIDDLES | {
+        "strided": lambda net, x: tf.nn.conv2d(x, net.weights[1], 2, "SAME"),
+        "padded": lambda net, x: net.second(
+            tf.pad(x, [[0, 0], [0, tf.shape(x)[1] % 2], [0, 0], [0, 0]])
+        ),
+    }
+
+    def deep(net, x):
+        return net.second(middles[middle](net, net.second(net.second(net.second(x)))))
+
+    def program():
+        net = Network()
+        step = stepper(net, lambda x: net.loss(x, lambda y: deep(net, y)))
+        return flat(([step(random(1, n, n, 3)) for n in (328, 327, 328, 325)], net.weights))
+
+    want = program()
+    with fullres.budget("64MiB", device="cuda"), caplog.at_level("INFO", "fullres"):
+        assert_same(program(), want)
+    assert "following a plan" in caplog.text
+    assert "came in place of" not in caplog.text
 
 
 @pytest.mark.gpu

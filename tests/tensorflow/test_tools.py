@@ -106,9 +106,11 @@ def known(monkeypatch):
     monkeypatch.setattr(DryRuns, "framework", "tensorflow")
 
 
-@pytest.mark.parametrize("name", ["session", "fit", pytest.param("eager", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(
+    "name", ["session", *[pytest.param(name, marks=pytest.mark.heavy) for name in ("fit", "eager")]]
+)
 def test_estimate_follows_the_shapes(name, answer, request):
-    if name != "session":
+    if name != "fit":
         request.getfixturevalue("known")
     found, activation = answer("estimate", SCRIPTS[name], 2048), 2048 * 2048 * 64 * 4
     assert (found["method"], found["notes"]) == ("shapes", [])
@@ -138,6 +140,7 @@ loss ="""
     assert 48 * MIB <= found["peak_bytes"] <= 88 * MIB
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("known")
 def test_verify_names_the_variables_in_front_of_a_planted_fault(answer):
     found = answer("verify --tile 32KiB", FAULT + SESSION, 32, status=1)
@@ -174,7 +177,13 @@ while True:
     assert found["at_most"]["weights_bytes"] == 2 * 64 * 4
 
 
-def test_the_doctor_trains_a_step():
+def test_the_doctors_step_is_tiled_and_exact():
+    finding = tensorflow_check.judge(tensorflow_check._compare("cpu"), torch.device("cpu"))
+    assert not finding.is_problem, finding.text
+
+
+@pytest.mark.heavy
+def test_the_doctor_trains_a_step_in_a_process_of_its_own():
     (finding,) = tensorflow_check.examine(torch.device("cpu"))
     assert not finding.is_problem, finding.text
     assert finding.facts["ops_tiled"] > 0

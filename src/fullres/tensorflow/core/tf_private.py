@@ -66,6 +66,8 @@ PREPARED_RUN = _session.BaseSession._Callable, "__call__"
 GRAPH_EXPORT = _ops.Graph, "_as_graph_def"
 LOCAL_DEVICES = _devices, "list_local_devices"
 CONTEXT = _context.Context
+VECTORISER = "tensorflow.python.ops.parallel_for.pfor"  # the module behind `tape.jacobian`
+FOLD_BATCH_NORM = "_channel_flatten_input"  # its function that prepares a fused batch norm's input
 
 _HOOKED = (
     EXECUTE, EXECUTE_FAST, SHAPE_SLICE, REMOVE_FUNCTION, TRACE, TAPE_GRADIENT,

@@ -14,6 +14,7 @@ from typing import Any
 from ...compat.import_hooks import when_imported
 from ...compat.patch import wrapped
 from ...dispatch.session import Session
+from ..core import tf_private
 from ..core.tf_private import tf
 from ..resources import gpu
 
@@ -35,8 +36,20 @@ def fusing_batch_norm(session: Session) -> Iterator[None]:
                 kind = module.BatchNormalization
                 patches.enter_context(wrapped(kind, "call", partial(_call, session, kind)))
 
+        def mend(module: ModuleType) -> None:
+            if hasattr(module, name := tf_private.FOLD_BATCH_NORM):
+                patches.enter_context(wrapped(module, name, partial(_vectorised, module)))
+
         patches.callback(when_imported(_MODULE, install))
+        patches.callback(when_imported(tf_private.VECTORISER, mend))
         yield
+
+
+def _vectorised(module: ModuleType, original: Any, x: Any, data_format: bytes) -> Any:
+    """Make a Jacobian loop over the fused op on volumes, which TensorFlow would take for images."""
+    if len(data_format) == 5:
+        raise module.ConversionNotImplementedError("it is a batch norm on volumes")
+    return original(x, data_format)
 
 
 def _is_known(module: ModuleType) -> bool:
@@ -52,7 +65,7 @@ def _is_known(module: ModuleType) -> bool:
 
 
 def _call(
-    session: Session, kind: type, original: Any, layer: Any, inputs: Any, training: Any = None,
+    session: Session, kind: Any, original: Any, layer: Any, inputs: Any, training: Any = None,
     mask: Any = None,
 ) -> Any:  # fmt: skip
     is_training = training is True and type(layer) is kind and layer.trainable

@@ -24,6 +24,8 @@ def engine_of(session: Session) -> Engine:
     """Return the engine. It is made when TensorFlow first has work that may be large."""
     engine = session.engine or session.engine_on(gpu.device_for(session))
     host_memory.report_libraries(session, engine)
+    if not engine.backend.is_host:
+        host_memory.keep_freed_batches()
     return engine
 
 

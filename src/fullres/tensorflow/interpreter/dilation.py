@@ -65,7 +65,7 @@ def _scatter(
         return None
     if margins.min() < 0 or ((image.shape[1:-1] + margins.sum(1)) % steps).any():
         return None
-    if margins.any():
+    if margins.any() or placement.on_gpu:  # There, other sizes are to have the same ops.
         pad = kernel.like("Pad", T=image.dtype, Tpaddings=tf.int32.as_datatype_enum)
         (image,) = placement.run(pad, [image, _integers([[0, 0], *margins, [0, 0]])])
     return [Scattered(image, steps)]

@@ -46,9 +46,7 @@ Outcome = tuple[list[Any], list[Symbol] | None]  # Without symbols, the op ends 
 @dataclass
 class GraphPlan:
     order: LinearOrder
-    programs: dict[int, list[GraphProgram]] = field(
-        default_factory=dict
-    )  # by their first positions
+    programs: dict[int, list[GraphProgram]] = field(default_factory=dict)  # by their starts
     was_short: bool = False  # of memory. From then on the engine sees all ops on activations.
 
 
@@ -113,13 +111,13 @@ class LinearExecution:
                     self.position = program.stop
                     break
             else:
-                program = self._record(min(stop, start - start % _STRETCH + _STRETCH))
+                program = self._record(min(stop, start - start % _STRETCH + _STRETCH), is_update)
                 if program.stop > start:
                     self.programs[start] = [program, *programs][:_MOST_PROGRAMS]
 
-    def _record(self, stop: int) -> GraphProgram:
+    def _record(self, stop: int, is_update: bool) -> GraphProgram:
         """Run ops until `stop`, or up to and with the first that a program cannot hold."""
-        recorder, last_use = Recorder(self.placement), self.order.last_use
+        recorder, last_use = Recorder(self.placement, is_update), self.order.last_use
         numbers = set[int]()
         while self.position < stop:
             position, instruction = self.position, self.order.instructions[self.position]

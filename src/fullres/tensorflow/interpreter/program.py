@@ -4,7 +4,7 @@ Shapes and constants have been folded into the calls' arguments. A step reads an
 The first of them holds the call's `Placement`, which the steps on the host take.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...diagnostics.source_location import SourceLocation, standing_at
+from ...dispatch.engine.engine import Engine
 from ...dispatch.front_end import is_registered, is_resident, past_the_engine, register
 from ..core.values import Value
 from .variables import Transaction, Variable
@@ -43,6 +44,10 @@ class ProgramStep:
     # Where each register goes among `args`, or None if some lie deeper than that.
     operands: list[tuple[int, int]] | None
     frees: list[int] = field(default_factory=list)
+
+    @property
+    def outputs(self) -> list[int]:
+        return [self.results] if isinstance(self.results, int) else self.results
 
 
 class ValueSource(NamedTuple):
@@ -114,19 +119,15 @@ class GraphProgram:
         """
         placement, done = registers[0], 0
         with placement.session.working("a graph") as engine:
-            held = [each.tensor if type(each) is Value else each for each in registers]
-            is_ready = all(is_resident(engine, x) for x in held if isinstance(x, Tensor))
-            del held
-            if not is_ready or self.peak > engine.pool.room:
+            if self.peak > engine.pool.room or not _are_resident(engine, registers):
                 return 0
             with suppress(torch.OutOfMemoryError):
                 for step in self.steps:
                     args, kwargs = _arguments(step, registers)
                     _store(step, step.function(*args, **kwargs), registers)
                     done += 1
-            for each in registers:
-                if isinstance(x := each.tensor if type(each) is Value else each, Tensor):
-                    register(engine, x, makes_activations)
+            for tensor in _tensors_in(registers):
+                register(engine, tensor, makes_activations)
         return done
 
     def _load(self, values: list[Any], transaction: Transaction) -> list[Any] | None:
@@ -140,6 +141,18 @@ class GraphProgram:
             if not _takes(given, transaction.read(variable, dtype), registers):
                 return None
         return registers
+
+
+def _tensors_in(registers: list[Any]) -> Iterator[Tensor]:
+    for each in registers:
+        x = each.tensor if type(each) is Value else each
+        if x is not None and isinstance(x, Tensor):  # Most are empty, and `isinstance` is slow.
+            yield x
+
+
+def _are_resident(engine: Engine, registers: list[Any]) -> bool:
+    is_any_virtual = engine.storages.virtual_bytes > 0
+    return not is_any_virtual or all(is_resident(engine, x) for x in _tensors_in(registers))
 
 
 def _takes(given: Input, value: Any, registers: list[Any]) -> bool:

@@ -15,6 +15,7 @@ from ...dispatch.front_end import VIEWS_NEED_NO_ENGINE, is_registered, past_the_
 from ...ir.tiles import storage_of
 from ..core.kernel import Kernel
 from ..core.values import Value
+from . import foreach
 from .placement import Placement
 from .program import (
     SMALL_CONSTANT,
@@ -70,9 +71,11 @@ Operand = tuple[Any, Symbol]  # with its value in this run
 class Recorder(TorchFunctionMode):
     """Each method that runs an op returns a symbol for each result, or None if it cannot repeat."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, is_update: bool) -> None:
         super().__init__()
         self.placement, self.program = placement, GraphProgram()
+        self._is_update = is_update  # whether these are an optimiser's ops
+        self._foreach_bytes = placement.engine.pool.limit // 32  # what merging may add to the peak
         self.places: dict[int, Symbol] = {}
         self.written: dict[Variable, Symbol] = {}
         self._origins: dict[Symbol, int] = {}  # the places of the inputs
@@ -83,7 +86,8 @@ class Recorder(TorchFunctionMode):
         self._moves: dict[int, tuple[Any, ...]] = {}  # the arguments of `movedim`, by its result
         self._sizes: dict[int, int] = {}  # the bytes that steps allocate, by their results
         self._location: SourceLocation | None = None
-        self._is_repeatable = True
+        self._is_repeatable, self._has_writes = True, False
+        self._members: dict[int, foreach.Member] = {}  # by the registers of their results
 
     def at(self, place: int, value: Any) -> Symbol:
         """Return the symbol at a place, which becomes an input if the stretch did not fill it."""
@@ -131,15 +135,14 @@ class Recorder(TorchFunctionMode):
         }
         program.writes = {variable: symbol.source() for variable, symbol in self.written.items()}
         kept = [*program.outputs.values(), *program.writes.values()]
-        needed, steps = {0, *[source.register or source.tensor for source in kept]}, []
-        for step in reversed(program.steps):
-            results = [step.results] if isinstance(step.results, int) else step.results
-            if step.route is not Route.VIEW or not needed.isdisjoint(results):
-                step.frees = [number for number in {*step.reads, *results} if number not in needed]
-                needed.update(step.reads)
-                steps.append(step)
-        program.steps = steps[::-1]
-        program.peak = _peak(program.steps, self._sizes)
+        outliving = {0, *[source.register or source.tensor for source in kept]}
+        steps = _pruned(program.steps, outliving)
+        if self._is_update and not self._has_writes:
+            most = _peak(steps, self._sizes) + self._foreach_bytes
+            fewer = _pruned(foreach.merged(steps, self._members), outliving)
+            steps = fewer if _peak(fewer, self._sizes) <= most else _pruned(steps, outliving)
+        program.steps, program.peak = steps, _peak(steps, self._sizes)
+        needed = outliving.union(*[step.reads for step in steps])
 
         def trimmed(given: Input) -> Input:
             register, tensor = (n if n in needed else 0 for n in given.source[1:3])
@@ -168,6 +171,9 @@ class Recorder(TorchFunctionMode):
             return returned
         results = self._bind(returned) if returned is tensors[0] else [*map(self._bind, returned)]
         self._add(function, *marked, results, route)
+        may_merge = self._is_update and not kwargs and tensors[0].nbytes <= self._foreach_bytes
+        if may_merge and (member := foreach.as_member(name, args, marked[0], returned)):
+            self._members[self._register_of(returned)] = member
         if name == "movedim" and isinstance(results, int) and VIEWS_NEED_NO_ENGINE and not kwargs:
             self._moves[results] = self._register_of(args[0]), *args[1:]
         if route is not Route.VIEW:
@@ -189,6 +195,7 @@ class Recorder(TorchFunctionMode):
                 return Route.VIEW, function(*args, **kwargs)
         # The engine must see each write, since it may have planned to read the target again.
         is_write = "out" in kwargs or (name.endswith("_") and name not in _READING_OPERATORS)
+        self._has_writes = self._has_writes or is_write
         if operands and not is_write and all(map(self._is_small, operands)):
             with suppress(OutOfMemoryError), past_the_engine():
                 returned = function(*args, **kwargs)
@@ -239,6 +246,8 @@ class Recorder(TorchFunctionMode):
     def _on_device(
         self, kernel: Kernel, operands: Sequence[Operand]
     ) -> tuple[list[Value], list[Symbol] | None]:
+        # Equal constants share one tensor on the device.
+        operands = [(symbol.constant or value, symbol) for value, symbol in operands]
         placement, values = self.placement, [value for value, _ in operands]
         if not self._has_static_shapes(kernel, operands):
             return placement.in_engine(kernel, values), None
@@ -318,11 +327,22 @@ class Recorder(TorchFunctionMode):
         self.program.steps.append(step)
 
 
+def _pruned(steps: list[ProgramStep], outliving: set[int]) -> list[ProgramStep]:
+    """Return the steps but for unused views, and set the registers that each one frees."""
+    needed, kept = set(outliving), []
+    for step in reversed(steps):
+        if step.route is not Route.VIEW or not needed.isdisjoint(step.outputs):
+            step.frees = [number for number in {*step.reads, *step.outputs} if number not in needed]
+            needed.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
 def _peak(steps: list[ProgramStep], sizes: dict[int, int]) -> int:
-    """A view keeps the memory of the register that it was taken from."""
+    """Return the most bytes that the steps hold. A view keeps the memory of its source."""
     owners, holders, used, peak = dict[int, int](), Counter[int](), 0, 0
     for step in steps:
-        for number in [step.results] if isinstance(step.results, int) else step.results:
+        for number in step.outputs:
             is_view = step.route is Route.VIEW and step.reads
             owners[number] = owners.get(step.reads[0], 0) if is_view else number
             holders[owners[number]] += 1

@@ -25,6 +25,9 @@ class ConvGeometry:
         ends = padding_of(attrs, space, reach, self.stride)
         self.padding = [min(pair) for pair in ends]
         self.uneven = [(a - both, b - both) for (a, b), both in zip(ends, self.padding)]
+        # Even sizes, which are the usual ones, then have an uneven padding, and odd sizes none.
+        is_odd = any(k % 2 and 1 < step < k for k, step in zip(reach, self.stride))
+        self.varies = is_odd and attrs["padding"] == "SAME"
         spare = [n + sum(pair) - k for n, pair, k in zip(space, ends, reach)]
         self.outputs = [n // step + 1 for n, step in zip(spare, self.stride)]
         self.unread = [n % step for n, step in zip(spare, self.stride)]
@@ -42,7 +45,7 @@ def _weight(filters: Tensor) -> Tensor:
 def convolve(attrs: Attrs, x: Tensor, filters: Tensor) -> Tensor:
     expect(x.is_floating_point(), "it convolves integers")
     geometry = ConvGeometry(attrs, x.shape, filters.shape)
-    x = padded(marked(attrs, x), geometry.uneven)
+    x = padded(marked(attrs, x), geometry.uneven, varies=geometry.varies)
     return from_torch(attrs, aten.convolution(x, _weight(filters), None, *geometry.options()))
 
 
@@ -59,7 +62,7 @@ def input_gradient(attrs: Attrs, sizes: Static, filters: Tensor, grad: Tensor) -
 @translates("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", static=[1])
 def filter_gradient(attrs: Attrs, x: Tensor, sizes: Static, grad: Tensor) -> Tensor:
     geometry = ConvGeometry(attrs, x.shape, integers(sizes))
-    x = padded(to_torch(attrs, x), geometry.uneven)
+    x = padded(to_torch(attrs, x), geometry.uneven, varies=geometry.varies)
     like = _weight(x.new_empty(()).expand(integers(sizes)))
     wanted = [False, True, False]
     _, weight, _ = aten.convolution_backward(

@@ -84,10 +84,17 @@ def elementwise(function: Callable[..., Tensor], *operands: Tensor, **options: A
     return order.back(function(*map(order.view, operands), **options))
 
 
-def padded(x: Tensor, ends: Sequence[Sequence[int]], value: float = 0) -> Tensor:
-    """Pad the last axes, which have one pair each in `ends`. A negative number crops."""
+def padded(
+    x: Tensor, ends: Sequence[Sequence[int]], value: float = 0, varies: bool = False
+) -> Tensor:
+    """Pad the last axes, which have one pair each in `ends`. A negative number crops.
+
+    If the padding `varies` with the input's size, a GPU runs the op also where it adds nothing. A
+    step then has the same ops at every size, and one plan serves them all.
+    """
     flat = [n for pair in reversed(ends) for n in pair]
-    return torch.constant_pad_nd(x, flat, value) if any(flat) else x
+    is_needed = any(flat) or (varies and not x.is_cpu)
+    return torch.constant_pad_nd(x, flat, value) if is_needed else x
 
 
 def cropped(x: Tensor, ends: Sequence[Sequence[int]]) -> Tensor:

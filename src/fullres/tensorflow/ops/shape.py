@@ -114,7 +114,7 @@ def band(attrs: Attrs, x: Tensor, below: Static, above: Static) -> Tensor:
 def pad(attrs: Attrs, x: Tensor, ends: Static, value: Static | None = None) -> Tensor:
     expect((ends >= 0).all(), "its padding is negative")
     order, number = AxisOrder(x), 0 if value is None else value.item()
-    return order.back(padded(order.view(x), order.arranged(ends.tolist()), number))
+    return order.back(padded(order.view(x), order.arranged(ends.tolist()), number, varies=True))
 
 
 def _mirrored(attrs: Attrs, ends: Static, x: Tensor) -> list[tuple[int, int, int, int]]:

@@ -1,8 +1,8 @@
 """Keeps TensorFlow off the GPU that the engine uses, and still lets the program see that GPU.
 
 TensorFlow takes nearly all of a GPU's VRAM when it starts, and never gives it back. So it gets
-the CPU alone. A script asks for GPUs to choose its settings, or to refuse to start, and so the
-questions about devices are answered here, also for a build of TensorFlow without CUDA.
+the CPU alone. A script asks for GPUs to choose its settings, or to stop if there is none, and so
+the questions about devices are answered here, also for a build of TensorFlow without CUDA.
 """
 
 from collections.abc import Iterator
@@ -45,30 +45,30 @@ def device_for(session: Session) -> torch.device:
 
 @contextmanager
 def standing_in(session: Session) -> Iterator[None]:
-    stand_in = _StandIn(session)
+    reported = _ReportedGpu(session)
     with ExitStack() as hooks:
         for (owner, name), around in (
-            ((CONTEXT, "ensure_initialized"), stand_in.start),
-            ((CONTEXT, "list_physical_devices"), stand_in.physical_devices),
-            ((CONTEXT, "list_logical_devices"), stand_in.logical_devices),
-            ((CONTEXT, "reset_memory_stats"), stand_in.reset_memory_stats),
-            ((CONTEXT, "get_visible_devices"), stand_in.visible_devices),
-            ((CONTEXT, "set_visible_devices"), stand_in.set_visible_devices),
-            ((CONTEXT, "get_device_details"), stand_in.details),
-            ((CONTEXT, "get_memory_info"), stand_in.memory_info),
-            (tf_private.SESSION_INIT, stand_in.open_session),
-            (tf_private.LOCAL_DEVICES, stand_in.local_devices),
+            ((CONTEXT, "ensure_initialized"), reported.start),
+            ((CONTEXT, "list_physical_devices"), reported.physical_devices),
+            ((CONTEXT, "list_logical_devices"), reported.logical_devices),
+            ((CONTEXT, "reset_memory_stats"), reported.reset_memory_stats),
+            ((CONTEXT, "get_visible_devices"), reported.visible_devices),
+            ((CONTEXT, "set_visible_devices"), reported.set_visible_devices),
+            ((CONTEXT, "get_device_details"), reported.details),
+            ((CONTEXT, "get_memory_info"), reported.memory_info),
+            (tf_private.SESSION_INIT, reported.open_session),
+            (tf_private.LOCAL_DEVICES, reported.local_devices),
         ):
             hooks.enter_context(wrapped(owner, name, around))
         for name in ("memory_growth", "logical_device_configuration"):
-            hooks.enter_context(wrapped(CONTEXT, f"set_{name}", partial(stand_in.set_option, name)))
-            hooks.enter_context(wrapped(CONTEXT, f"get_{name}", partial(stand_in.get_option, name)))
+            hooks.enter_context(wrapped(CONTEXT, f"set_{name}", partial(reported.set_option, name)))
+            hooks.enter_context(wrapped(CONTEXT, f"get_{name}", partial(reported.get_option, name)))
         for module in tf_private.public_modules("sysconfig"):
-            hooks.enter_context(wrapped(module, "get_build_info", stand_in.build_info))
+            hooks.enter_context(wrapped(module, "get_build_info", reported.build_info))
         yield
 
 
-class _StandIn:
+class _ReportedGpu:
     """Each method takes the function that it wraps, and then that function's arguments."""
 
     def __init__(self, session: Session) -> None:

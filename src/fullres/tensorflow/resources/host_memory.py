@@ -1,10 +1,11 @@
-"""On a CPU, keeps what TensorFlow holds for itself from using up the budget."""
+"""Manages the RAM that TensorFlow holds for itself, which on a CPU is part of the budget."""
 
 import ctypes
 import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
@@ -24,6 +25,7 @@ from ..core.tf_private import tf
 
 _PIECE = 4 * MIB
 _TYPICAL_PYTORCH = 400 * MIB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers
 _released: list[int] = []  # the sizes of the tensors that have ended since the last trim
 _libraries: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
 _traced: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
@@ -93,6 +95,17 @@ def leave_room(engine: Engine, for_a_batch: bool) -> None:
     if for_a_batch or pool.probe.used() > 2 * pool.limit // 3:
         trim(engine)
         pool.make_room(pool.room if for_a_batch else min(pool.room, pool.limit // 3))
+
+
+@cache
+def keep_freed_batches() -> None:
+    """Let the C heap keep a batch's pages for the next one, or a GPU would wait for their faults.
+
+    TensorFlow copies a NumPy batch twice. These are the thresholds that glibc itself adapts up to.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
 
 
 def note_release(array: NDArray[Any]) -> None:
