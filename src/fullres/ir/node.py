@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import prod
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
 
-from .box import Box, Shape
+from .box import Box, Shape, channels_last
 
 next_serial = count().__next__
 
@@ -90,10 +90,14 @@ class TileOp:
     order: Sequence[int] | None = None  # the axes that may be split, the best first
     is_fusion_root = False  # too costly to compute once per reader
     is_view = False  # only picks or renames elements
+    is_mosaic = False  # joins parts that are stored apart, as a level of a tree
+    is_pairwise = False  # reads each input again for each part of another, so wants large tiles
     constant = False  # read whole by every tile of its reader, so worth preparing once
     overwrites = False  # has `compute_into`
     flops = 0.0
     setup = 0  # bytes that a tile costs whatever its size, such as weights to rearrange
+    # The nodes that share one kernel call per tile, its own included. Their `order`s correspond.
+    siblings: "Sequence[ref[Node]]" = ()
 
     def needs(self, box: Box) -> Sequence[Box | None]:
         """Return, for each input, the box to read, or None if this box does not depend on it."""
@@ -138,6 +142,7 @@ class Node:
         "holders",
         "inputs",
         "is_compared",
+        "is_row_major",
         "nbytes",
         "origin",
         "readers",
@@ -164,8 +169,12 @@ class Node:
         self.origin: object = None  # for messages: the call that made it
         # Puts PyTorch's settings, such as TF32, back to what they were at that call.
         self.flags: Callable[[], AbstractContextManager[None]] | None = None
+        # Whether it is a stack of large matrices, such as attention's, and no image with channels.
+        self.is_row_major = False
         for node in self.inputs:
             node.readers.add(self)
+            if node.is_row_major and node.numel == self.numel:
+                self.is_row_major = True
 
     @property
     def rank(self) -> int:
@@ -186,6 +195,11 @@ class Node:
         inputs, self.tile_op, self.inputs = self.inputs, None, ()
         for node in inputs:
             node.readers.discard(self)
+
+
+def natural_order(rank: int, nodes: Sequence[Node]) -> tuple[int, ...]:
+    """Return the order in which to split an op's axes, so that it follows these operands' tiles."""
+    return tuple(range(rank)) if any(node.is_row_major for node in nodes) else channels_last(rank)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

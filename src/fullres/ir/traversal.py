@@ -18,6 +18,12 @@ def pending(nodes: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return sorted(found, key=attrgetter("serial"))
 
 
+def with_siblings(node: Node) -> list[Node]:
+    """Return the node, and the living ones that get their tiles from the same kernel calls."""
+    others = [entry() for entry in node.tile_op.siblings] if node.tile_op else []
+    return [node, *[other for other in others if other is not None and other is not node]]
+
+
 def is_wanted(nodes: Iterable[Node]) -> bool:
     """Return whether anything outside the graph can still ask for a node or a descendant."""
     seen, stack = set(), list(nodes)

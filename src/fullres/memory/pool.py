@@ -93,6 +93,8 @@ class MemoryPool(Blocks):
         self.defragment: Callable[[str, Sequence[object]], bool] = lambda *request: False
         self.on_refusal: Callable[[], None] = lambda: None
         self.before_eviction: Callable[[], None] = lambda: None
+        # Whether a tensor of the user's that can spill has been idle since that time.
+        self.has_idle_tensor: Callable[[int], bool] = lambda since: True
         # Grows with each trim. Idle blocks give way to it: spilling one costs less than the faults.
         self._more_slack = 0
         self.resize(limit)
@@ -251,21 +253,30 @@ class MemoryPool(Blocks):
         return tensor
 
     def update(self, block: Block, change: Callable[[Tensor], object]) -> None:
-        """Change a block's contents in place."""
-        if block in self._leaving:
-            self._land(block)
-        tensor = self.retrying(lambda: self._present(block))
-        self._forget_copy(block)
-        change(tensor)
+        """Change a block's contents in place. `change` must allocate before it writes."""
 
-    def prefetch(self, blocks: Iterable[Block]) -> None:
-        """Start to read the spilled ones among `blocks`, as far as the read-ahead room goes."""
+        def attempt() -> None:
+            if block in self._leaving:
+                self._land(block)
+            tensor = self._present(block)
+            self._forget_copy(block)
+            change(tensor)
+
+        self.retrying(attempt)
+
+    def prefetch(self, blocks: Iterable[Block], working: int = 0) -> None:
+        """Start to read the spilled ones among `blocks`, as far as the read-ahead room goes.
+
+        It stops at a block that a tile which takes `working` bytes would push out again.
+        """
         window = 2 * self._ahead if self.probe.is_capped else self._ahead
         allowance = window - sum(block.nbytes for block in self._arriving)
-        for block in blocks:
+        spare = self.capacity - self.headroom - self._ahead - working
+        for block in dict.fromkeys(blocks):
+            spare -= block.nbytes
             if block.tensor is None and block.handle is not None:
                 allowance -= block.nbytes
-                if allowance < 0 or not self.make_room(block.nbytes):
+                if allowance < 0 or spare < 0 or not self.make_room(block.nbytes):
                     return
                 if block.tensor is None:
                     try:
@@ -294,7 +305,8 @@ class MemoryPool(Blocks):
         if (entry := self._next_to_leave()) is None:
             return self.user_tensors.evict(None, 0)
         group, since, _, block = entry
-        if group == IDLE and self.user_tensors.evict(since, self.limit // 5):
+        is_younger = group == IDLE and self.has_idle_tensor(since)
+        if is_younger and self.user_tensors.evict(since, self.limit // 5):
             return True
         if group == AWAITED and self.user_tensors.evict(None, self.limit * 2 // 5):
             return True

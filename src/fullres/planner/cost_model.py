@@ -18,6 +18,8 @@ from .tiled_step import EXPOSED, POINTWISE_PASSES
 # halo may come on top of the tile size.
 _DENSE = 128
 _TIMED_TYPES = torch.float16, torch.bfloat16, torch.float64
+_OPS_PER_TILE = 6  # A tile with its fused ops takes the host as long as so many ops.
+_TEMPORARIES, _IN_TRANSIT = 5, 3  # in tiles: what one task holds, and the blocks on the bus
 
 
 class CostModel:
@@ -68,6 +70,10 @@ class CostModel:
         moving = nbytes / self.bandwidth
         return max(moving, flops / self.flops(dtype)) if flops and dtype else moving
 
+    def tiling_seconds(self, nbytes: int) -> float:
+        """Return the host's time for running one op on a tensor of that size in tiles."""
+        return _OPS_PER_TILE * self.launch * nbytes / self.tile
+
     def tile_for(self, node: Node) -> int:
         """Return the node's tile size, which is larger if each tile must rearrange weights."""
         tile_op = node.tile_op
@@ -78,6 +84,23 @@ class CostModel:
             return max(self.tile, min(tile_op.setup, self.largest_tile))
         tile = self.tile * 3 // 2 if tile_op.flops > _DENSE * largest_operand(node) else self.tile
         return min(max(tile, 2 * tile_op.setup), self.largest_tile)
+
+    def wide_tile(self, groups: int, spare: int) -> int:
+        """Return a tile whose kernel lasts until the next is queued, as far as `spare` allows."""
+        if self.forced or not self.backend.is_asynchronous:
+            return 0
+        enough = int(_OPS_PER_TILE * self.launch * self.bandwidth)
+        return min(enough, min(spare, self.pool.capacity) // (groups + _TEMPORARIES))
+
+    def transposing_tile(self, groups: int) -> int:
+        """Return the largest tile that fits, since a transposition moves a piece for each pair."""
+        if self.forced or not self.backend.is_asynchronous:
+            return 0 if self.forced else self.largest_tile
+        return self.pool.capacity // (groups + _TEMPORARIES + _IN_TRANSIT)
+
+    def cap_for(self, tile: int) -> int:
+        """Return the most that all the arrays of one such larger tile may take."""
+        return max(self.cap, min(_TEMPORARIES * tile, self.pool.capacity // 2))
 
     def buffered(self, node: Node) -> int:
         """Return what one more fusion root adds to the blocks that a pipeline holds at a time."""
@@ -102,7 +125,9 @@ class CostModel:
             return Prices(0, 1, 0, 0, lambda dtype: 0, True)
         if self.backend.is_asynchronous:
             read, cheap = EXPOSED / self.bus, POINTWISE_PASSES / self.bandwidth
-            return Prices(read, 1.5 * read, cheap, 2 * cheap, lambda t: 1 / self.flops(t), True)
+            return Prices(
+                read, 1.5 * read, cheap, 2 * cheap, lambda t: 1 / self.flops(t), True, EXPOSED
+            )
         # Tiles stay in the cache, and reach about two thirds of the best rate of arithmetic.
         read, efficiency = 1 / (1.5 * self.bus), 2 / 3
         flop = 1 / (efficiency * self.flops(torch.float32))

@@ -37,7 +37,17 @@ class FusionGroup:
         self.earlier = earlier  # the results of the groups that run beside this one
         self.domain = node.shape + self.tile_op.inner
         self.grid = Grid(self.domain, (1,) * len(self.domain))
+        self.leader: FusionGroup | None = None  # the sibling whose tiles it has taken
         self._programs: dict[tuple[object, ...], Program] = {}
+
+    def is_sibling_of(self, other: "FusionGroup") -> bool:
+        return bool(self.tile_op.siblings) and self.tile_op.siblings is other.tile_op.siblings
+
+    def follow(self, sibling: "FusionGroup") -> None:
+        """Take a sibling's tiles, so that one kernel call serves both."""
+        axes = dict(zip(self.tile_op.order or (), sibling.tile_op.order or ()))
+        parts = [sibling.grid.parts[axes[a]] if a in axes else 1 for a in range(len(self.domain))]
+        self.grid, self.leader = Grid(self.domain, tuple(parts)), sibling
 
     def source(self, node: Node) -> Data | None:
         """Return where a node is read from, or None if it is fused into this group."""

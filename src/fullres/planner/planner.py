@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
-from ..ir.box import Grid, ceil_div, extent
+from ..ir.box import Grid, Shape, ceil_div, extent
 from ..ir.node import Node
-from ..ir.traversal import largest_operand, pending
+from ..ir.traversal import largest_operand, pending, with_siblings
 from ..memory.block_array import BlockArray, Borrowed
 from ..sizes import KIB
 from .cost_model import CostModel
-from .fusion import FusionGroup, peak_memory
+from .fusion import FusionGroup, Step, peak_memory
 from .remat import decide
 from .schedule import Plan, schedule
-from .tiling import TileCandidate, choose_tiles, covered
+from .tiling import TileCandidate, axes_read_whole, choose_tiles, covered
 
 _DEEPEST_FUSION = 40
 _MOST_ROOTS = 48
@@ -53,6 +53,9 @@ class Planner:
     def __init__(self, costs: CostModel) -> None:
         self.costs, self.pool = costs, costs.pool
         self._dropped: WeakSet[Node] = WeakSet()  # computed once, and left to be recomputed
+        # The nodes that are read across their own tiles, with the extents of the reader's boxes.
+        self._cuts: WeakKeyDictionary[Node, Shape] = WeakKeyDictionary()
+        self._transposing: WeakSet[Node] = WeakSet()  # those nodes, and their readers
 
     def agenda(self, targets: Collection[Node], also: Collection[Node]) -> Agenda:
         ends = {*targets, *also}
@@ -65,18 +68,41 @@ class Planner:
         remat = decide(nodes, agenda.targets, self.costs.prices(), self.costs.room_to_keep())
         results: dict[Node, BlockArray] = {}
         groups: list[FusionGroup] = []
-        for node in self._boundaries(nodes, remat.kept):
+        boundaries, lines = self._boundaries(nodes, remat.kept), axes_read_whole(nodes)
+        wide = self._wide_tile(nodes, boundaries, remat.kept)
+        for node in boundaries:
             group = FusionGroup(node, results)
-            if first := self._tile(group, may_regrid):
+            if leader := next((g for g in groups if group.is_sibling_of(g)), None):
+                group.follow(leader)
+            elif first := self._tile(group, wide, lines.get(node, ()), may_regrid):
                 return first
-            results[node] = BlockArray(self.pool, Grid(node.shape, group.grid.parts[: node.rank]))
+            grid = Grid(node.shape, group.grid.parts[: node.rank])
+            if node in self._cuts and node in remat.kept and len(grid) == len(group.grid):
+                grid = _finer(grid, self._cuts[node], node.nbytes)
+            results[node] = BlockArray(self.pool, grid)
             groups.append(group)
-        return schedule(nodes, groups, results, remat, self.costs)
+        spills = self.pool.away or sum(node.nbytes for node in remat.kept) > self.pool.room
+        return schedule(nodes, groups, results, remat, self.costs, wide if spills else 0)
 
     def note_done(self, plan: Plan, agenda: Agenda) -> None:
         """Strike a plan that has run from the agenda."""
         self._dropped.update(n for n in plan.nodes if n.tile_op and n.tile_op.is_fusion_root)
         del agenda.roots[len(agenda.roots) - agenda.taken :]
+
+    def _wide_tile(self, nodes: list[Node], boundaries: list[Node], kept: set[Node]) -> int:
+        """Return the size to which the pipeline's tiles may grow, or 0.
+
+        Large blocks cost later pipelines their room, so most that read or leave any stay as usual.
+        """
+        tile = self.costs.tile
+        stored = [s for node in nodes for s in node.inputs if isinstance(s.data, BlockArray)]
+        is_alone = all(node.nbytes <= self.costs.largest_tile for node in (*stored, *kept))
+        large = sum(largest_operand(node) > tile for node in boundaries)
+        if any(node in self._transposing for node in boundaries):
+            return self.costs.transposing_tile(large)
+        if any(node.tile_op and node.tile_op.is_pairwise for node in boundaries):
+            return self.costs.wide_tile(large, self.costs.buffers() * 3 // 2)
+        return self.costs.wide_tile(large, self.pool.room) if is_alone else 0
 
     def _is_root(self, node: Node) -> bool:
         return bool(node.tile_op and node.tile_op.is_fusion_root) and node not in self._dropped
@@ -88,7 +114,7 @@ class Planner:
         spare, roots, taken, tile = self.costs.buffers(), 0, 0, self.costs.tile
         for root in (entry() for entry in reversed(queue)):
             if root is not None and root.data is None and (root in ends or self._is_root(root)):
-                new = pending([root], nodes)
+                new = pending(with_siblings(root), nodes)
                 late.update(v for v in new if not late.isdisjoint(v.inputs))
                 waits = any(v in late and v.nbytes > tile for v in new)
                 spare -= sum(
@@ -142,10 +168,12 @@ class Planner:
             return node.nbytes <= self.costs.largest_tile
         return node.nbytes <= min(_SMALL, size // 16)
 
-    def _tile(self, group: FusionGroup, may_regrid: bool) -> Prerequisites | Regrid | None:
+    def _tile(
+        self, group: FusionGroup, wide: int, keep_whole: Collection[int], may_regrid: bool
+    ) -> Prerequisites | Regrid | None:
         """Choose the group's grid, or return what must happen before it can have one."""
-        cap = self.costs.cap
-        chosen = choose_tiles(group, self.costs.tile_for(group.node), cap)
+        cap, target = self.costs.cap_for(wide), max(wide, self.costs.tile_for(group.node))
+        chosen = choose_tiles(group, target, cap, keep_whole)
         group.grid = chosen.grid
         if peak_memory(chosen.steps, chosen.sizes) > cap:
             # Fused nodes may pull in different directions: one by rows, one by channels.
@@ -165,12 +193,22 @@ class Planner:
                 source.expect(step.box)
             touched = covered(group, step) if isinstance(source, BlockArray) else 0
             if isinstance(source, BlockArray) and touched > max(4 * step.nbytes, resident):
+                self._transposing.update([group.node, step.node])
+                cut = self._widest_read(group, step)
                 if step.node.data is None:
+                    self._cuts[step.node] = cut
                     return Prerequisites([step.node])
-                finer = _finer(source.grid, extent(step.box), step.node.nbytes)
+                finer = _finer(source.grid, cut, step.node.nbytes)
                 if may_regrid and finer.parts != source.grid.parts:
                     return Regrid(source, finer)
         return None
+
+    def _widest_read(self, group: FusionGroup, read: Step) -> Shape:
+        """Return the extents of what the group would read of that node, in its largest tiles."""
+        wide = self.costs.transposing_tile(1)
+        target = max(wide, self.costs.tile_for(group.node))
+        steps = choose_tiles(group, target, self.costs.cap_for(wide)).steps
+        return extent(next((step for step in steps if step.node is read.node), read).box)
 
 
 def _finer(grid: Grid, box: Sequence[int], nbytes: int) -> Grid:

@@ -9,6 +9,9 @@ from ..ir.node import Node
 from ..ir.traversal import largest_operand
 from ..memory.block_array import BlockArray
 
+# A result so many times its sources, such as an attention matrix, has no kernels to hide behind.
+_INFLATED = 8
+
 
 class Prices(NamedTuple):
     """The seconds that a step gains in length, for one byte or one floating-point operation."""
@@ -19,6 +22,7 @@ class Prices(NamedTuple):
     root: float  # per byte of a fusion root's result, beside its arithmetic
     flop: Callable[[torch.dtype], float]
     replays_products: bool  # whether a product that nothing keeps may run again for its reader
+    exposed: float = 1  # the share of a transfer's time that `read` and `write` count
 
 
 class RecomputeCost(NamedTuple):
@@ -58,6 +62,7 @@ def decide(
         per_byte = (
             0 if tile_op.is_view else prices.root if tile_op.is_fusion_root else prices.pointwise
         )
+        per_byte *= not tile_op.is_mosaic
         work = sum(p.work for p in parts) + per_byte * node.nbytes
         work += tile_op.flops and tile_op.flops * prices.flop(node.dtype)
         has_products = bool(tile_op.flops) or any(part.has_products for part in parts)
@@ -73,7 +78,10 @@ def decide(
         again += prices.write * sum(leaf.nbytes for leaf in unkept)
         costly = tile_op.is_fusion_root and (node.nbytes <= room or bool(unkept))
         due = node in targets or (node.is_compared and has_products)
-        if due or costly or again > (prices.write + uses * prices.read) * node.nbytes:
+        storing = (prices.write + uses * prices.read) * node.nbytes
+        if has_products and node.nbytes > max(room, _INFLATED * sum(n.nbytes for n in leaves)):
+            storing /= prices.exposed
+        if due or costly or again > storing:
             kept.add(node)
             room -= node.nbytes
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..ir.box import Box, Index
+from ..ir.box import Box, Index, relative
 from ..ir.node import Node, Streamed
 from ..memory.block_array import BlockArray
 from ..memory.blocks import Block
@@ -21,8 +21,8 @@ class Task(NamedTuple):
     group: FusionGroup
     tile: Index
     steps: list[Step] | None  # None if they must be worked out again
-    result: Block
-    reads: list[Block]  # includes `result` if earlier tiles have begun to add up in it
+    results: list[tuple[Block, Box]]  # several if the tile is cut up, each with its box in the tile
+    reads: list[Block]  # includes the result if earlier tiles have begun to add up in it
     decodes: list[tuple[Streamed, Box]]  # what it reads from files
 
 
@@ -35,11 +35,12 @@ class Plan(NamedTuple):
     kept: set[Node]  # the nodes whose results outlive the pipeline
     tasks: list[Task]
     lasting: set[Block]  # the blocks that stay after their last reader
+    ahead: int  # the bytes by which transfers should run ahead, if that is more than usual
 
 
 def schedule(
     nodes: list[Node], groups: Sequence[FusionGroup], results: dict[Node, BlockArray],
-    remat: RematPlan, costs: CostModel,
+    remat: RematPlan, costs: CostModel, ahead: int = 0,
 ) -> Plan:  # fmt: skip
     """Return the plan in which kept groups and sums advance as early as their inputs allow.
 
@@ -49,32 +50,40 @@ def schedule(
     makers: dict[Block, Task] = {}
     earlier: dict[int, list[Task]] = {}  # by a task's id: the tasks that it waits for
     ready: dict[Block, float] = {}
-    goals: list[tuple[float, int, Task]] = []
+    goals: list[tuple[float, int, int, int, Task]] = []
     lasting: set[Block] = set()
     prepared = sum([len(group.grid) for group in groups]) <= _MOST_PREPARED
     backwards = costs.backend.is_asynchronous and _is_warmer_at_the_end(nodes)
     for group in groups:
         node, time, tiles = group.node, 0.0, len(group.grid)
-        blocks, is_kept = results[node].blocks, node in remat.kept
+        is_kept = node in remat.kept
         shrinks = len(results[node].grid) < tiles and node.nbytes <= costs.tile
+        turn = groups.index(group.leader or group)  # Siblings take turns, tile by tile.
         indices = group.grid.indices(_traversal(group, costs.tile))
         for done, index in enumerate(reversed([*indices]) if backwards else indices):
-            result, steps = blocks[index[: node.rank]], group.steps(group.grid.box(index))
-            reads = [result] * (result in makers) + _reads(group, steps, remat, lasting)
+            steps = group.steps(box := group.grid.box(index))
+            made = _blocks_in(results[node], box[: node.rank])
+            reads = [b for b, _ in made if b in makers] + _reads(group, steps, remat, lasting)
             decodes = [(s.node.data, s.box) for s in steps if isinstance(s.node.data, Streamed)]
-            task = Task(group, index, steps if prepared else None, result, reads, decodes)
+            task = Task(group, index, steps if prepared else None, made, reads, decodes)
             earlier[id(task)] = [makers[block] for block in reads if block in makers]
             time = max(time, done / tiles, *[ready.get(block, 0) for block in reads])
-            makers[result], ready[result] = task, time
-            if is_kept or shrinks:
-                goals.append((time, len(goals), task))
+            for block, _ in made:
+                makers[block], ready[block] = task, time
+            if is_kept or shrinks or group.tile_op.siblings:
+                goals.append((time, turn, done, len(goals), task))
             if is_kept:
-                lasting.add(result)
-    ordered = [task for _, _, task in sorted(goals)]
+                lasting.update(block for block, _ in made)
+    ordered = [goal[-1] for goal in sorted(goals)]
     useful = _depth_first([task for task in ordered if task.group.node in remat.kept], earlier)
     wanted = set(map(id, useful))
     tasks = _depth_first([task for task in ordered if id(task) in wanted], earlier)
-    return Plan(nodes, groups, results, remat.kept, tasks, lasting)
+    return Plan(nodes, groups, results, remat.kept, tasks, lasting, ahead)
+
+
+def _blocks_in(array: BlockArray, box: Box) -> list[tuple[Block, Box]]:
+    grid = array.grid
+    return [(array.blocks[i], relative(grid.box(i), box)) for i in grid.touching(box)]
 
 
 def _is_warmer_at_the_end(nodes: list[Node]) -> bool:
@@ -127,6 +136,6 @@ def _traversal(group: FusionGroup, tile: int) -> list[int]:
     """Follow the inputs if all partial sums can stay at hand, else finish one block at a time."""
     order = list(split_order(group))
     order += [axis for axis in range(len(group.domain)) if axis not in order]
-    if group.node.nbytes > 4 * max(tile, group.tile_op.setup):
+    if group.node.nbytes > 4 * max(tile, group.tile_op.setup) and not group.tile_op.siblings:
         order.sort(key=lambda axis: axis >= group.node.rank)
     return order

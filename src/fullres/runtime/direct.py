@@ -12,7 +12,7 @@ from ..ir.node import Node, Streamed
 from ..memory.block_array import BlockArray
 from ..planner.cost_model import CostModel
 
-_MOST_STEPS = 64
+_MOST_STEPS, _MOST_BLOCKS = 64, 8
 
 
 def compute_directly(node: Node, costs: CostModel) -> None:
@@ -34,6 +34,10 @@ def _bytes_of_steps(root: Node, tile: int) -> int | None:
         nbytes, tile_op = volume(box) * node.dtype.itemsize, node.tile_op
         if nbytes > tile or len(steps) > _MOST_STEPS or isinstance(node.data, Streamed):
             return None
+        if isinstance(data := node.data, BlockArray) and len(data.grid) > _MOST_BLOCKS:
+            touched = volume(data.grid.cover(box)) * node.dtype.itemsize
+            if touched > _MOST_BLOCKS * tile:  # The planner may cut its blocks finer.
+                return None
         if tile_op is None:
             total += nbytes
         elif tile_op.is_fusion_root or tile_op.inner or tile_op.flops:

@@ -89,7 +89,8 @@ class Executor:
 
     def _run_plan(self, plan: Plan, progress: Progress) -> None:
         self.unfinished.append(Pipeline(plan, self.costs))
-        self.timers.run(self.unfinished[-1], progress)
+        with self.pool.pipelining(plan.ahead):
+            self.timers.run(self.unfinished[-1], progress)
         self.unfinished.pop()
 
     def _require_disk(self, kept: Collection[Node], read: Collection[Node] = ()) -> None:

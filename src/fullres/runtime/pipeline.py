@@ -1,12 +1,14 @@
 """Runs the tasks of one plan, and tells the pool when each block will be read next."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..ir.box import Box, volume, whole
 from ..ir.node import Node
+from ..ir.tiles import crop
 from ..ir.traversal import is_wanted, pending
 from ..memory.blocks import Block
 from ..memory.oom import InternalOOM, is_refusal
@@ -30,6 +32,7 @@ class Pipeline:
         self.skipped: set[Node] = set()
         self.done, self.start = 0, self.pool.tasks_planned
         self._decoding = 0  # the first task whose chunks have not been asked for
+        self._working = 0  # the most that one tile has taken so far
         self._too_large: dict[FusionGroup, int] = {}  # the smallest box that has been refused
         for place in reversed(range(len(self.tasks))):
             for block in self.tasks[place].reads:
@@ -46,7 +49,8 @@ class Pipeline:
             self._announce(self.done + _ANNOUNCED)
             self._decode_ahead()
             if pool.away:
-                pool.prefetch(b for t in tasks[self.done : self.done + ahead] for b in t.reads)
+                coming = tasks[self.done : self.done + ahead]
+                pool.prefetch([b for t in coming for b in t.reads], self._working)
             if task.group.node not in self.skipped:
                 self._run(task)
             self.done += 1
@@ -87,12 +91,15 @@ class Pipeline:
         return {block for task in self.tasks[self.done :] for block in task.reads}
 
     def _run(self, task: Task) -> None:
-        group, pool, result = task.group, self.pool, task.result
+        group, pool, ((result, _), *others) = task.group, self.pool, task.results
         absent = [block.nbytes for block in task.reads if block.tensor is None]
         absent += [data.workspace(box) for data, box in task.decodes]
         steps = task.steps or group.steps(group.grid.box(task.tile))
         tile, own = self._compute(group, steps, absent, _HALVINGS)
-        if result in task.reads:
+        if others:
+            for block, box in task.results:
+                pool.retrying(partial(pool.put, block, crop(tile, box)))
+        elif result in task.reads:
             pool.update(result, lambda total: group.tile_op.merge(total, tile))
         else:
             lasts = result in self.plan.lasting
@@ -104,6 +111,7 @@ class Pipeline:
     ) -> tuple[Tensor, bool]:
         """Return the tile, in halves if there is less memory than when the tiles were chosen."""
         pool, costs, program, box = self.pool, self.costs, group.program(steps), steps[-1].box
+        self._working = max(self._working, program.peak)
         fetching = min(sum(absent), 4 * max(absent, default=0))
         need, size = program.peak + fetching, volume(box)
         if piling_up := min(sum(absent) - fetching, pool.overdraft):
@@ -119,7 +127,7 @@ class Pipeline:
                     raise
                 self._too_large[group] = size
             else:
-                share = size / volume(whole(group.domain))
+                share = 0 if group.leader else size / volume(whole(group.domain))
                 dtype = (group.node.inputs or [group.node])[0].dtype
                 costs.charge(program.traffic, share * group.tile_op.flops, dtype)
                 return computed
@@ -131,7 +139,7 @@ class Pipeline:
         )
         if axis < group.node.rank:
             return pool.retrying(lambda: torch.cat([first, second], axis)), True
-        group.tile_op.merge(first, second)
+        pool.retrying(lambda: group.tile_op.merge(first, second))
         return first, True
 
 

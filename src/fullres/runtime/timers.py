@@ -45,7 +45,8 @@ class Timers:
         else:
             self._count(pipeline.plan.groups)
             for task in pipeline.tasks:
-                task.result.origin = task.group.node.origin
+                for block, _ in task.results:
+                    block.origin = task.group.node.origin
             self.planning += self._lap()
         running: FusionGroup | None = None
 

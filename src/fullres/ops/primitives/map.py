@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.box import Box, Shape, channels_last, extent
-from ...ir.node import Node, TileOp, wide
+from ...ir.box import Box, Shape, extent
+from ...ir.node import Node, TileOp, natural_order, wide
 from ...ir.tiles import crop
 
 Axes = Sequence[int | None]  # per input axis: the axis of the box that it follows, or None
@@ -35,6 +35,7 @@ class Mapped(TileOp):
         temporaries: float = 1,
         setup: int = 0,
         overwrites: bool = False,
+        is_pairwise: bool = False,
     ) -> None:
         self.kernel, self.shape, self.unsplit, self.boxed = kernel, shape, unsplit, boxed
         self.inner, self.is_fusion_root, self.flops = (
@@ -45,11 +46,11 @@ class Mapped(TileOp):
         if self.is_fusion_root:
             mode = torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
             self.kernel = with_setting_of_now(kernel, *mode)
-        self.setup, self.overwrites = setup, overwrites
+        self.setup, self.overwrites, self.is_pairwise = setup, overwrites, is_pairwise
         self._merge, self._temporaries = merge, temporaries
         domain = shape + reduced
         if order is None:
-            order = (*channels_last(len(shape)), *range(len(shape), len(domain)))
+            order = (*natural_order(len(shape), inputs), *range(len(shape), len(domain)))
         self.order = [axis for axis in order if axis not in unsplit]
         # An axis of extent one broadcasts, so it is read whole whatever it follows.
         self._axes = [
@@ -118,7 +119,7 @@ def mapped(
       results along them are added up, or combined by `merge(total, part)`.
     - `boxed`: the kernel is called as `kernel(box, *tiles)`.
     - `temporaries`: the kernel's own memory, as a multiple of that of its tiles and its result.
-    - `order`, `is_fusion_root`, `flops`, `setup` and `overwrites`: as in `TileOp`.
+    - `order`, `is_fusion_root`, `is_pairwise`, `flops`, `setup` and `overwrites`: as in `TileOp`.
     """
     return Node(shape, dtype, Mapped(kernel, tuple(shape), inputs, axes, **options), inputs)
 
