@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import (
     any_layout,
+    assert_tiled,
     check,
     engine,
     honours_conjugates,
@@ -264,10 +265,20 @@ def test_against_the_whole_op(ops, function, seed, device):
     assert {entry.op for entry in report.ops_whole} <= WITHOUT_A_RULE
 
 
-@pytest.mark.parametrize("op", [F.softmax, F.log_softmax])
-def test_softmax_over_a_row_longer_than_a_tile(op, device):
-    x = 30 * randn(2, 40_000)
-    check(lambda t: op(t, 1), x, ops=f"_{op.__name__}", tile=30_000, device=device)
+@pytest.mark.parametrize("op", [F.softmax, F.log_softmax, torch.ops.aten._safe_softmax])
+def test_softmax_in_two_passes(op, device, monkeypatch):
+    monkeypatch.setattr("fullres.ops.aten.softmax._LONGEST_ROW", 30)
+    monkeypatch.setattr("fullres.ops.aten.softmax._LONGEST_COLUMN", 8)
+    hidden = torch.zeros(20, 40, dtype=torch.float64, device=device)
+    hidden[:15, 3] = hidden[:, 7] = hidden[5, :33] = hidden[9] = -torch.inf
+
+    def lines(x):
+        x = x * 300 + hidden
+        return op(x, 0), op(x, 1), op(x.T, 1)
+
+    ops = "*softmax *softmax_backward_data"
+    check(lines, randn(20, 40), ops=ops, tile=800, device=device)
+    check(lambda x: op(x, 0) * op(x, 1), randn(20, 24), ops=ops, tile=800, device=device)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -358,6 +369,23 @@ def test_an_image_without_objects_materializes_nothing(device):
 
     report = check(nothing, randn(2, 6, 13, 15), ops="index _roi_align_backward", device=device)
     assert {entry.op for entry in report.ops_whole} <= WITHOUT_A_RULE
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64, torch.uint8])
+def test_topk_gives_the_very_elements(dtype, device):
+    x = torch.stack([torch.randperm(60) for _ in range(50)]).to(device, dtype)
+    x = x * -(1 << 55) if dtype == torch.int64 else x
+    with tiled(2000, device=device) as run:
+        got = x.topk(7, largest=False), x.T.topk(3, 0)
+    assert_tiled(run.report(), "topk")
+    torch.testing.assert_close(got, (x.topk(7, largest=False), x.T.topk(3, 0)), rtol=0, atol=0)
+
+
+def test_a_product_ignores_a_bias_whose_factor_is_zero(device):
+    def scaled(a, b):
+        return torch.baddbmm(a.new_full((2, 9, 11), torch.nan), a, b, beta=0, alpha=0.3)
+
+    check(scaled, randn(2, 9, 20), randn(2, 20, 11), ops="baddbmm", device=device)
 
 
 def test_topk_breaks_ties_as_the_whole_op_does():

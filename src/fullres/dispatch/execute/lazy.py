@@ -49,6 +49,8 @@ class Built:
     single: bool
     origin: SourceLocation
     finish: "Callable[[Materializer], Built] | None" = None  # if its geometry depends on data
+    # It selects from a pending tensor, which is stored only if the program still has it by then.
+    selects: bool = False
 
 
 def build(
@@ -105,14 +107,15 @@ def build(
         flags = current_flags() if any(n.tile_op and n.tile_op.flops for n in nodes) else None
         for node in nodes:
             node.origin, node.flags = origin, flags
-        return Built(results, writes, call.eager, single, origin)
+        return Built(results, writes, call.eager, single, origin, selects=selects)
 
-    outcome = rule(call, *positional, **named)
+    outcome, selects = rule(call, *positional, **named), False
     for compared in [tensors[node] for node in call.compared]:
         record = storages.find(compared)
         if record is not None and record.node is not None:
             record.node.is_compared = True
             call.eager += [record.node] * compared.requires_grad
+            selects |= record.node.data is None and not compared.requires_grad
     if isinstance(outcome, Counting):
         return Built([], [], [], True, origin, lambda m: assemble(count_and_finish(m, outcome)))
     if isinstance(outcome, AfterReading):
@@ -173,6 +176,8 @@ def commit(
     Results below `small` bytes become resident at once, or with `wait` when the backward pass ends.
     """
     built = built.finish(materializer) if built.finish else built
+    if built.selects and not wait:
+        small = min(small, storages.smallest)
     # First all that can fail, so that a failed call leaves no tensor behind and changes none.
     now = [n for n, _ in built.results if n and n.inputs and n.nbytes < small and not wait]
     real = [new for target, new in built.writes if not _is_lazy(storages.find(target))]

@@ -31,6 +31,7 @@ from .base import NOT_RUN, Router
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
 _LONGEST_PINNING = 5.0  # seconds, after one step
 _WORTH_A_TRIAL = 0.2  # the share of a plan's time in stalls, from which tiles are tried
+_LEAST_TILES = 2  # in a tensor, for tiles to be priced at all
 _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops before it
 
 
@@ -46,6 +47,7 @@ class WholeFirst(Router):
         self.compactor = Compactor(offloader, backend.heap) if backend.heap else None
         self.costs, self.clock, self.log = offloader.costs, offloader.clock, offloader.log
         self.history, self.autotuner = StepHistory(), Autotuner(backend.timestamp)
+        self.pool.has_idle_tensor = self._has_idle_tensor
         self._capacity, self._ops = 0, 0
         self._step_pass: int | None = None  # the backward pass whose end is that of the step
         self._will_gather = False  # when the next step begins
@@ -162,6 +164,16 @@ class WholeFirst(Router):
     def close(self) -> None:
         self.autotuner.close()
 
+    def _has_idle_tensor(self, since: int) -> bool:
+        storages = self.storages
+        for records in (storages.activations, storages.state):
+            for record in list(records.values()):
+                if record.used > since:
+                    break
+                if storages.can_move(record):
+                    return True
+        return False
+
     def _read_capacity(self) -> None:
         self.pool.measure()
         self._capacity = self.pool.capacity
@@ -182,6 +194,9 @@ class WholeFirst(Router):
         beyond_slack = max(0, workspace - self.pool.overdraft)
         crowded = bool(call.virtual) or nbytes + beyond_slack > self.pool.room
         whole = not (crowded or self.under_pressure) or self._suits(call, largest, traffic)
+        if whole and crowded and not in_backward and self._is_quicker_in_tiles(call, nbytes):
+            whole = False
+            self.enter_pressure()
         storages.position += traffic // 2
         storages.touch(call.records)
         if whole and crowded:
@@ -231,6 +246,23 @@ class WholeFirst(Router):
         # A pending gradient may wait for others, with which it shares its large inputs.
         may_wait = self._step_pass is not None and (call.info.is_pointwise or total < self.large)
         return not (may_wait and any(r.node and r.node.data is None for r in call.virtual))
+
+    def _is_quicker_in_tiles(self, call: OpCall, nbytes: int) -> bool:
+        """Price a call for which there is no room, and whose result no backward pass will read.
+
+        Untiled, it swaps the missing bytes out and back. In tiles it costs the host's time, and its
+        result may be used up tile by tile without ever being stored.
+        """
+        pending = [r.nbytes for r in call.virtual if r.node is not None]
+        largest = max([nbytes, *pending])
+        if largest < _LEAST_TILES * self.costs.tile or call.info.rule is None:
+            return False
+        trains = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
+        if trains or not call.makes_activation():
+            return False
+        missing = nbytes + sum(record.nbytes for record in call.virtual) - self.pool.room
+        untiled = 2 * (max(0, missing) / self.costs.bus + sum(pending) / self.costs.bandwidth)
+        return self.costs.tiling_seconds(largest) < untiled
 
     def _plan(self, alive: int, nbytes: int, seconds: float) -> bool:
         """Keep the bus busy during an op of the forward pass, for as long as bytes are missing.

@@ -19,7 +19,7 @@ def _transformed(
 ) -> Node:
     return along(
         lambda tile: op(tile, axes, *options), axes, shape, dtype, x,
-        is_fusion_root=True, temporaries=1.5,
+        is_fusion_root=True, temporaries=1,
     )  # fmt: skip
 
 
@@ -33,13 +33,12 @@ def fft(call: RuleContext, x: Node, dims: Sequence[int], scaling: int, option: A
         apart.append(axes.pop(0))
     forward = option if call.name == "_fft_c2c" else call.name == "_fft_r2c"
 
-    def other_passes(z: Node) -> Node:
-        for axis in apart:
+    def other_passes(z: Node, order: Sequence[int]) -> Node:
+        for axis in order:
             z = _transformed(aten._fft_c2c, z, z.shape, z.dtype, [axis], scaling, forward)
         return z
 
-    if call.name == "_fft_c2r":
-        return _transformed(
-            call.op, other_passes(x), result.shape, result.dtype, axes, scaling, option
-        )
-    return other_passes(_transformed(call.op, x, result.shape, result.dtype, axes, scaling, option))
+    # An inverse begins along the axis on which a forward transform ends, and so shares its tiles.
+    x = x if forward else other_passes(x, apart[::-1])
+    z = _transformed(call.op, x, result.shape, result.dtype, axes, scaling, option)
+    return other_passes(z, apart) if forward else z

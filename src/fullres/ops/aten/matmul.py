@@ -22,6 +22,7 @@ def product(a: Node, b: Node, bias: Node | None = None, beta: Any = 1, alpha: An
     it is rounded to half precision, where it might overflow.
     """
     require(a.dtype == b.dtype == (bias or a).dtype)
+    bias = bias if beta != 0 else None  # It is often memory that nobody has written.
     shape, batch = (*a.shape[:-1], b.shape[-1]), range(a.rank - 2)
     rows, columns, shared = a.rank - 2, a.rank - 1, a.rank
     # A long shared axis is a weight's gradient, summed over positions: follow those.
@@ -35,6 +36,7 @@ def product(a: Node, b: Node, bias: Node | None = None, beta: Any = 1, alpha: An
     def kernel(box: Box, x: Tensor, y: Tensor, c: Tensor | None = None) -> Tensor:
         share = 0 if box[shared][0] else beta  # the first partial sum takes the bias
         if x.dtype == dtype:
+            c = x.new_empty(()) if c is None and alpha != 1 else c
             return x @ y if c is None else fused(c, x, y, beta=share, alpha=alpha)
         total = _in_float32(x, y) if alpha == 1 else _in_float32(x, y).mul_(alpha)
         return total if c is None or not share else total.add_(c, alpha=share)
@@ -47,6 +49,7 @@ def product(a: Node, b: Node, bias: Node | None = None, beta: Any = 1, alpha: An
         reduced=a.shape[-1:], order=order, flops=2.0 * prod(shape) * a.shape[-1],
         setup=0 if batch else min(a.nbytes, b.nbytes, prod(shape) * dtype.itemsize),
     )  # fmt: skip
+    node.is_row_major = bool(batch) and node.numel > a.numel + b.numel
     return cast(node, a.dtype)
 
 

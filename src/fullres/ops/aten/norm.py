@@ -1,4 +1,4 @@
-"""Norms and softmax: a reduction over the whole tensor, and then a pointwise op."""
+"""Norms: a reduction over the whole tensor, and then a pointwise op."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from ...ir.node import Node, wide
-from ..primitives.map import along, at_once, cast, elementwise, filled
+from ..primitives.map import at_once, cast, elementwise, filled
 from ..primitives.movement import narrow, reshape, unbind
-from ..registry import RuleContext, aten, require, rule
-from .reduction import along_rows, axes_of, finish, folded, moments, reduce, summed, total
-
-_LONG_ROW = 1 << 15  # a softmax over more elements than this takes two passes
+from ..registry import RuleContext, require, rule
+from .reduction import along_rows, finish, moments, reduce, summed, total
 
 
 def _linear(factors: Node, *inputs: Node) -> Node:
@@ -281,40 +279,3 @@ def rms_norm_backward(
     )
     terms = elementwise(torch.mul, grad, y)
     return _results(call, grad_x, summed(terms, range(rows)) if rows else terms)
-
-
-def _on_last_axis(kernel: Callable[..., Tensor], axis: int) -> Callable[..., Tensor]:
-    """Move the axis last, since the stock kernels copy any tile that is not contiguous."""
-
-    def moved(*tiles: Tensor) -> Tensor:
-        if tiles[-1].stride(axis) != 1:
-            return kernel(*tiles, axis)
-        return kernel(*[tile.movedim(axis, -1) for tile in tiles], -1).movedim(-1, axis)
-
-    return moved
-
-
-@rule("_softmax", "_log_softmax", "_safe_softmax")
-def softmax(call: RuleContext, x: Node, dim: int, widen: Any) -> Node:
-    op, dtype, (axis,) = call.op, call.result.dtype, axes_of(dim, x.rank)
-    if x.shape[axis] <= _LONG_ROW or call.name == "_safe_softmax":
-        return along(_on_last_axis(lambda t, a: op(t, a, widen), axis), [axis], x.shape, dtype, x)
-    x = cast(x, wide(dtype))
-    shifted = elementwise(torch.sub, x, folded("amax", x, [axis], x.dtype))
-    powers = elementwise(torch.exp, shifted)
-    if call.name == "_softmax":
-        return cast(elementwise(torch.div, powers, summed(powers, [axis])), dtype)
-    return cast(elementwise(lambda t, s: t - s.log(), shifted, summed(powers, [axis])), dtype)
-
-
-@rule("_softmax_backward_data", "_log_softmax_backward_data")
-def softmax_backward(call: RuleContext, grad: Node, y: Node, dim: int, dtype: torch.dtype) -> Node:
-    op, (axis,) = call.op, axes_of(dim, y.rank)
-    if y.shape[axis] <= _LONG_ROW:
-        kernel = _on_last_axis(lambda g, t, a: op(g, t, a, dtype), axis)
-        return along(kernel, [axis], y.shape, call.result.dtype, grad, y)
-    grad, y = cast(grad, wide(y.dtype)), cast(y, wide(y.dtype))
-    if op is aten._softmax_backward_data.default:
-        dot = summed(elementwise(torch.mul, grad, y), [axis])
-        return finish(call, elementwise(lambda g, t, s: (g - s).mul_(t), grad, y, dot))
-    return finish(call, elementwise(lambda g, t, s: g - t.exp() * s, grad, y, summed(grad, [axis])))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.box import Box, Shape, channels_last
-from ...ir.node import Node, wide
+from ...ir.box import Box, Shape
+from ...ir.node import Node, natural_order, wide
 from ..primitives.map import Kernel, along, broadcast_shape, cast, elementwise, mapped, trailing
 from ..primitives.movement import reshape, unbind
 from ..registry import RuleContext, require, rule
@@ -49,7 +49,8 @@ def reduce(
     return mapped(
         kernel, shape, dtype, inputs, follows,
         reduced=tuple(full[axis] for axis in axes), unsplit=range(len(lead)), is_fusion_root=True,
-        order=[places[axis] for axis in channels_last(len(full))], merge=merge, boxed=boxed,
+        order=[places[axis] for axis in natural_order(len(full), inputs)], merge=merge,
+        boxed=boxed,
     )  # fmt: skip
 
 
