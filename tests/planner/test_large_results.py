@@ -51,7 +51,7 @@ def test_a_spectrum_is_cut_for_its_next_pass_as_it_is_made(monkeypatch):
 
     want, spectrum, pieces, run = filtered(), 2 * volume.nbytes, set(), Pipeline._run
     monkeypatch.setattr(Pipeline, "_run", watched)
-    with tiled(spectrum // 4, room=0):
+    with tiled(spectrum // 8, room=0):
         got = filtered() + 0
         assert moved()
     assert pieces == {1, 4}

@@ -31,7 +31,7 @@ from .base import NOT_RUN, Router
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
 _LONGEST_PINNING = 5.0  # seconds, after one step
 _WORTH_A_TRIAL = 0.2  # the share of a plan's time in stalls, from which tiles are tried
-_LEAST_TILES = 2  # in a tensor, for tiles to be priced at all
+_LEAST_TILES = 4  # in a tensor, for tiles to be priced at all
 _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops before it
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...ir.box import Box, Interval, ceil_div, extent
 from ...ir.node import Node, wide
-from ..primitives.joint import Output, jointly
+from ..primitives.joint import JointResult, jointly
 from ..primitives.map import Axes, cast, filled, mapped
 from ..primitives.movement import expand, narrow, overlay, reshape, without_repeats
 from ..registry import RuleContext, require, rule
@@ -102,7 +102,7 @@ class _Attention:
                 _merge(total[..., piece.queries, :], part)
         return self._without_keys(shape, tiles[0]) if total is None else total
 
-    def backward(self, outputs: Sequence[Output], box: Box, *tiles: Tensor) -> list[Tensor]:
+    def backward(self, outputs: Sequence[JointResult], box: Box, *tiles: Tensor) -> list[Tensor]:
         """Return what these queries and keys add to each gradient."""
         lengths, totals = extent(box), list[Any]([None] * len(outputs))
         shapes = [(*[lengths[axis] for axis in each.axes], *each.whole) for each in outputs]
@@ -278,8 +278,8 @@ def attention_backward(call: RuleContext, *args: Any, **kwargs: Any) -> tuple[No
     require(named["logsumexp"])
     kernel, layouts = _Attention(call, named), [each for each in call.results if each]
     outputs = [
-        Output(axes, (), layout.dtype) if axes is _PAIRS else
-        Output(axes, layout.shape[3:], kernel.dtype)
+        JointResult(axes, (), layout.dtype) if axes is _PAIRS else
+        JointResult(axes, layout.shape[3:], kernel.dtype)
         for axes, layout in zip((_QUERIES, _KEYS, _KEYS, _PAIRS), layouts)
     ]  # fmt: skip
     nodes = jointly(

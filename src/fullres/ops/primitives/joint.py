@@ -13,7 +13,7 @@ from ...ir.node import Node
 from .map import Axes, mapped
 
 
-class Output(NamedTuple):
+class JointResult(NamedTuple):
     axes: Sequence[int]  # of the domain. Partial results are added up along the others.
     whole: Shape  # the extents of further axes, which come last and are never split
     dtype: torch.dtype
@@ -35,7 +35,7 @@ class _LastCall:
 
 
 def jointly(
-    kernel: Callable[..., Sequence[Tensor]], domain: Shape, outputs: Sequence[Output],
+    kernel: Callable[..., Sequence[Tensor]], domain: Shape, outputs: Sequence[JointResult],
     inputs: Sequence[Node], axes: Sequence[Axes], order: Sequence[int], **options: Any,
 ) -> list[Node]:  # fmt: skip
     """Return a node for each of the tiles that `kernel(box, *tiles)` gives for a box of `domain`.
