@@ -167,3 +167,16 @@ def test_a_step_that_only_begins_like_a_known_one_is_traced(offloading):
             model.zero_grad()
             model(x).backward()
         assert engine().steps.followed_steps
+
+
+def test_a_plan_reaches_the_small_layers_before_a_late_large_one(offloading):
+    layers = [layer for _ in range(40) for layer in (nn.Conv2d(4, 4, 1), nn.Tanh())]
+    model = nn.Sequential(*layers, nn.Conv2d(4, 68, 1)).double()
+    with offloading("both", 2 * ROOM) as offloader:
+        evictions = []
+        for _ in range(2):
+            model.zero_grad()
+            model(randn(1, 4, 40, 52)).sum().backward()
+            evictions.append(offloader.evictions)
+        assert engine().steps.followed_steps == 1
+    assert 0 < evictions[0] == evictions[1]

@@ -56,6 +56,7 @@ class WholeFirst(Router):
         self.is_tiling = False  # whether the last step needed tiles
         self._is_partial = False  # whether the history has missed part of this step
         self._plan_is_short, self._planned_bytes = False, 0
+        self._spill_goal = self._unplanned_bytes = 0  # by the plan's end, and by how far it missed
 
     def try_eagerly(self, call: OpCall, backward_pass: int) -> Any:
         if backward_pass < 0:
@@ -106,7 +107,8 @@ class WholeFirst(Router):
     def accepts(self, plan: StepPlan, scale: float, made: int) -> bool:
         """Get ready for a plan, unless tiles are quicker. Its forward pass has `made` bytes."""
         self._planned_bytes = int(scale * made)
-        is_slow = plan.stalled > _WORTH_A_TRIAL * plan.seconds
+        unplanned = 2 * self._unplanned_bytes / self.costs.bus  # in the last step with a plan
+        is_slow = scale * plan.stalled + unplanned > _WORTH_A_TRIAL * scale * plan.seconds
         if is_slow and self.autotuner.begin_step() is not Tiling.LEAST:
             self.history.prefers_tiles = True
             return False
@@ -114,6 +116,7 @@ class WholeFirst(Router):
         self._read_capacity()
         self.offloader.largest_whole = self._capacity
         self._plan_is_short = bool(plan.actions)
+        self._spill_goal = self.pool.spilled + int(scale * plan.host_bytes)
         self.pool.below.prepare(int(scale * plan.host_bytes), _LONGEST_PINNING)
         return True
 
@@ -130,7 +133,10 @@ class WholeFirst(Router):
         if self.is_following or self._is_partial:
             is_short, is_ample = self.under_pressure, self.is_following and not self._plan_is_short
             self.history.forget_step()
-            self.is_tiling &= not self.is_following
+            if self.is_following:  # What is streamed passes no plan, so it cannot be told apart.
+                self.is_tiling = False
+                beyond = max(0, self.pool.spilled - self._spill_goal)
+                self._unplanned_bytes = 0 if self.storages.lasting_bytes else beyond
             self.autotuner.end_step(self._planned_bytes * self.is_following, None)
         else:
             missing = self.history.end_step(self._capacity) - self._capacity

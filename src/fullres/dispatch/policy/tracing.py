@@ -15,6 +15,7 @@ from ..storage.record import StorageRecord
 from ..storage.table import StorageTable
 
 _OPS_PER_REVIEW, _LONGEST_PASS = 1 << 10, 1 << 16
+_BEFORE_THE_GAUGE = 0.02  # of the peak
 
 
 @dataclass(eq=False)
@@ -106,6 +107,11 @@ class Tracer:
         layers = [place for place, op in enumerate(ops) if op.is_product]
         largest = max([ops[place].made for place in layers], default=0)
         step.gauge = next((place for place in layers if 16 * ops[place].made >= largest), 0)
+        # A plan moves nothing from before its gauge, so that must come before much has piled up.
+        little = _BEFORE_THE_GAUGE * step.trace.peak
+        late = next((p for p in range(step.gauge) if ops[p].growth > little), None)
+        if late is not None:
+            step.gauge = max([p for p in layers if p <= late], key=lambda p: ops[p].made, default=0)
         return step
 
     def _use(self, record: StorageRecord, position: int) -> TracedStorage:
