@@ -130,12 +130,11 @@ class Engine:
         """
         assert self.streamer is not None
         assert self.updates is not None
-        if is_ours and self.updates.accepts(call):
+        if is_ours and call.info.is_foreach and self.updates.accepts(call):
             return True
         if self.updates.calls and (not is_ours or self.updates.must_precede(call)):
             self.catch_up()
         if not self.updates.calls:
-            self.router.enter_pressure()
             self.streamer.before_call(call)
         return False
 
@@ -174,6 +173,7 @@ class Engine:
         before = self._helped
         self._helped = self.pool.spilled + self._meter.tiled_bytes + self.router.replayed_bytes
         is_short = self.router.under_pressure or self.storages.virtual_bytes
+        is_short = is_short or (self.streamer is not None and self.streamer.is_awake)
         return bool(is_short) or before != self._helped
 
     def lift_limit(self) -> None:
@@ -387,6 +387,10 @@ class Engine:
         """Materialize the gradients before `backward` returns, for code that reads them unseen."""
         self._backward_passes = {n for n in self._backward_passes if n < number}
         virtual = [s for s in self.storages.virtual_records() if s.born_in == number]
+        swapped = [s for s in virtual if s.state is State.SWAPPED]
+        if swapped and self.streamer and sum([s.nbytes for s in swapped]) > self.pool.room:
+            self.streamer.wake()  # They would only push each other out.
+            virtual = [s for s in virtual if s.state is not State.SWAPPED]
         due = [
             *self.materializer.waiting.values(),
             *[s for s in virtual if s.nbytes <= self.comfortable],

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ from ..pytorch import torch_private
 from ..storage.record import State, StorageRecord
 
 _BATCH = 1 / 2  # of the streamer's window
-_key_of = torch_private.storage_key
+_MOST_AHEAD = 32  # batches
+_key_of, _is_nested = torch_private.storage_key, attrgetter("is_nested")
 
 
 @dataclass(eq=False)
@@ -61,10 +63,10 @@ class UpdateQueue:
         """Return whether this is a call over lists that involves large or queued storages."""
         if not call.info.is_foreach or self.is_running or call.device != self.storages.device:
             return False
-        keys = set(map(_key_of, call.tensors))
-        is_ours = not (keys.isdisjoint(self.storages.records) and keys.isdisjoint(self._chains))
-        is_plain = all(t.layout is torch.strided and not t.is_nested for t in call.tensors)
-        return is_ours and is_plain and foreach.length_of(call) > 0
+        keys, records = set(map(_key_of, call.tensors)), self.storages.records
+        if 0 in keys or (records.keys().isdisjoint(keys) and self._chains.keys().isdisjoint(keys)):
+            return False
+        return not any(map(_is_nested, call.tensors)) and foreach.length_of(call) > 0
 
     def must_precede(self, call: OpCall) -> bool:
         """Return whether the queued calls have to run before this one."""
@@ -103,10 +105,8 @@ class UpdateQueue:
         try:
             with torch.no_grad():
                 for number, batch in enumerate(batches):
-                    later = (batches[n].records for n in range(number + 1, len(batches)))
-                    self.streamer.advance(
-                        batch.records, chain.from_iterable(later), batch.made, True
-                    )
+                    later = [each.records for each in batches[number + 1 : number + _MOST_AHEAD]]
+                    self.streamer.before_update(batch.records, chain(*later), batch.made)
                     self._run_batch(batch)
         finally:
             self.is_running, self.calls = False, []

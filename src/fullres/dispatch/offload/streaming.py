@@ -9,9 +9,9 @@ Like a step's plan, this only says when to swap, so a wrong prediction changes n
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
-from itertools import count, takewhile
+from itertools import count, islice
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ _WINDOW = 1 / 16  # of the copies that are under way, in each direction
 _LEAST_ALLOWANCE = 1 / 2  # State that fits in this stays, however large the activations are.
 _LINGERING = 1 / 4  # for the operands of the last few ops, in an update
 _WAKING = 1 / 8  # So much state has to be fetched on demand, in one step, before streaming starts.
-_MOST_AHEAD, _MOST_LINGERING = 48, 6  # storages
+_MOST_AHEAD, _MOST_PER_LOOK, _MOST_LINGERING = 64, 12, 6  # visits
 _LAP = 4  # times all the state, in bytes visited. The activations' peak is kept for two laps.
 
 
@@ -59,6 +59,7 @@ class StateStreamer:
         self.storages, self.pool = offloader.storages, offloader.pool
         self.is_awake = self._has_seen_step = False
         self._peak = self._last_peak = 0  # of all else that is alive, in this lap and the last
+        self._credit = self._credit_per_look = 0  # bytes to visit before the next look ahead
         self._reset()
 
     @property
@@ -90,33 +91,41 @@ class StateStreamer:
         self._reset()
 
     def before_call(self, call: OpCall) -> None:
-        """Note the state that an op uses, and start the copies for the ops after it."""
-        storages = self.storages
-        self._peak = max(self._peak, self._transient_bytes())
-        tensors = call.tensors[1:] if call.info.ignores_first else call.tensors
-        slots = [slot for slot in map(self.slot_of, tensors) if slot is not None]
+        """Fetch the state that an op uses, and start the copies for the ops after it."""
+        if (transient := self._transient_bytes()) > self._peak:
+            self._peak = transient
+        info, in_backward = call.info, torch_private.backward_pass() >= 0
+        tensors = call.tensors[1:] if info.ignores_first else call.tensors
+        is_update = info.is_pointwise and not in_backward and _is_update(call)
+        if is_update and not self._survivors.isdisjoint(map(self.storages.find, tensors)):
+            for record in self._survivors.intersection(map(self.storages.find, tensors)):
+                self._adopt(record)  # It was only taken for an activation.
+                self._survivors.remove(record)
+        slots = [*filter(None, map(self.slot_of, tensors))]
         if returned := self.swapper.returned:  # A recomputation has fetched its sources.
             slots[:0] = [self._slots[r] for r in returned if r not in self._recent and r.is_lasting]
             returned.clear()
         if not slots:
             return
-        in_backward = torch_private.backward_pass() >= 0
-        phase = _BACKWARD if in_backward else _FORWARD if torch.is_grad_enabled() else _NO_GRAD
+        self._pass_on_slots(slots if is_update else ())
+        in_forward = torch.is_grad_enabled() and not is_update
+        phase = _BACKWARD if in_backward else _FORWARD if in_forward else _NO_GRAD
         for slot in slots:
             self._history.add(slot, phase)
             slot.is_in_step |= phase != _NO_GRAD
-        self._has_seen_step |= in_backward
-        expected = self._history.upcoming(_MOST_AHEAD)
-        if in_backward:  # The step's plan has no room for the optimiser's state.
-            expected = list(takewhile(lambda visit: visit[1] == _BACKWARD, expected))
-        upcoming = [s.record for s, _ in expected if storages.records.get(s.record.key) is s.record]
-        now, info = [slot.record for slot in slots], call.info
-        if phase == _NO_GRAD and info.is_pointwise and info.name != "_to_copy":  # as in an update
-            temporaries = 2 * max([record.nbytes for record in now])
-            self.advance(now, upcoming, temporaries, True, lingers=self._history.period is None)
-        else:
-            self.advance(now, upcoming, footprint(call).nbytes, False)
-        if not self._visited and not storages.virtual_bytes:  # A lap has ended.
+        now, uploads = [slot.record for slot in slots], self.swapper.uploads
+        self._note_visit(now, lingers=is_update and self._history.period is None)
+        away = [record for record in now if record.state is State.SWAPPED]
+        # Looking ahead takes the host's time, so small storages share one look.
+        self._credit -= max(self._credit_per_look // _MOST_PER_LOOK, *[r.nbytes for r in now])
+        if self._credit <= 0 or not all(record in uploads for record in away):
+            spare = 2 * max([r.nbytes for r in now]) if is_update else footprint(call).nbytes
+            self._move(now, self._expected(in_backward), spare, is_update)
+        for record in away:
+            if record in uploads:
+                self.offloader.clock.wait_until(uploads[record].done_at)
+                self.swapper.swap_in(record, keep_copy=True)  # A write will discard that.
+        if not self._visited and not self.storages.virtual_bytes:  # A lap has ended.
             self._sleep_if_all_fits()
 
     def slot_of(self, tensor: Tensor, is_state: bool = False) -> StateSlot | None:
@@ -126,42 +135,16 @@ class StateStreamer:
         slot, is_away = self._slots.get(record), record.state is State.SWAPPED
         if slot is not None:  # A gradient that had no room will have none after its use.
             return self._adopt(record) if is_away and not record.is_lasting else slot
-        is_state = record.born_in < 0 and (is_state or (is_away and not record.activation))
-        return self._adopt(record) if is_state or record.is_weight else None
+        is_state = is_state or (is_away and not record.activation)
+        is_state = (is_state and record.born_in < 0) or record.is_weight
+        return self._adopt(record) if is_state else None
 
-    def advance(
-        self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], spare: int,
-        is_update: bool, lingers: bool = False,
-    ) -> None:  # fmt: skip
-        """Let the last op's state leave, and start to fetch this op's and what comes after it.
-
-        The op needs `spare` bytes for its results. If it `lingers`, the next ops may use its
-        operands again.
-        """
-        swapper, pool, window = self.swapper, self.pool, self.window
-        soon = self._look_ahead(now, upcoming, window)
-        self._note_visit(now, int(_LINGERING * pool.capacity) if lingers else 0)
-        for record in [record for record in self._arriving if record not in soon]:
-            self._arriving.remove(record)
-            if record in swapper.uploads:
-                self.offloader.cancel_upload(record)
-        wanted = [r for r in soon if r.state is State.SWAPPED and r not in swapper.uploads]
-        need = sum([record.nbytes for record in wanted])
-        need += spare if need or is_update else 0
-        in_use = sum([r.nbytes for r in self._recent if r.is_lasting and r.counted])
-        excess = self.storages.lasting_resident - in_use - self._allowance()
-        # Where state is written, there is to be room before its D2H copy ends.
-        short = need + window * is_update - pool.room if need else 0
-        self._evict(max(excess, short), soon)
-        self._land(need, window)
-        for record in wanted:
-            if record.state is not State.SWAPPED or record.nbytes + spare > pool.room:
-                break
-            try:
-                self.offloader.start_upload(record)
-            except torch.OutOfMemoryError:
-                break
-            self._arriving.add(record)
+    def before_update(
+        self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], spare: int
+    ) -> None:
+        """Start the copies for an update in a known order. Its results take `spare` bytes."""
+        self._note_visit(now, lingers=False)
+        self._move(now, upcoming, spare, is_update=True)
 
     def begin_step(self, growth: int) -> int:
         """Shrink the state for a step whose tensors take `growth` more bytes at their peak.
@@ -176,11 +159,13 @@ class StateStreamer:
         self._adopt_state(gradients=True)
         self._peak = max(self._peak, self._transient_bytes() + growth)
         allowance = self._allowance()
+        pool.before_eviction()
         self._evict(storages.lasting_resident - allowance, {*self._recent, *self._arriving})
         self._land(pool.limit, 0)
         weights = [r for r, slot in self._slots.items() if slot.is_in_step and r.is_lasting]
         away = [record.nbytes for record in weights if record.state is State.SWAPPED]
-        if not away and self._has_seen_step:
+        knows_weights, self._has_seen_step = self._has_seen_step, True
+        if knows_weights and not away:
             return 0
         ring = self.window + max(away, default=self.window)
         return max(0, allowance + ring - storages.lasting_resident - self.swapper.uploading_bytes)
@@ -195,13 +180,16 @@ class StateStreamer:
         self._history = VisitHistory[StateSlot]()
         self._slots: dict[StorageRecord, StateSlot] = {}
         self._gradients: list[StateSlot] = []  # in the order in which a backward pass makes them
+        self._survivors: set[StorageRecord] = set()  # activations that outlived a backward pass
+        self._updated: list[StateSlot] = []  # by the last few ops
         self._serials = count(1)
         self._victims: list[tuple[float, int, StateSlot]] = []  # a heap of the slots in `_resident`
         self._resident: OrderedDict[StateSlot, None] = OrderedDict()  # the longest idle first
         self._recent: dict[StorageRecord, None] = {}
-        self._arriving: set[StorageRecord] = set()
+        self._arriving: dict[StorageRecord, None] = {}
         self._leaving: dict[StorageRecord, None] = {}
         self._missed = self._visited = self._peak = self._last_peak = 0
+        self._credit = self._credit_per_look = 0
         self._has_seen_step = False
         self.swapper.returned.clear()
 
@@ -239,12 +227,28 @@ class StateStreamer:
         """Give each gradient the slot of its forerunner, so that the history foresees its use."""
         records = list(self.storages.records.values())
         self._forget_the_dead()
+        self._survivors = {r for r in records if r.activation and r.born_in < 0}
         gradients = [record for record in records if record.born_in >= 0]
         if all(record in self._slots for record in gradients):
             return
         for slot, record in zip(self._gradients, gradients):
             slot.record, slot.is_in_step, self._slots[record] = record, False, slot
         self._gradients = [self._slots.get(r) or self._new_slot(r) for r in gradients]
+
+    def _pass_on_slots(self, updated: Sequence[StateSlot]) -> None:
+        """Give the slot of state that has just died to its heir, as after `ema = 0.9 * ema`."""
+        for slot in self._updated:
+            old = slot.record
+            if old.storage() is None and old.born_in < 0:
+                newest = islice(reversed(self.storages.state.values()), _MOST_LINGERING)
+                heirs = [r for r in newest if r.nbytes == old.nbytes and r not in self._slots]
+                if heirs and heirs[0].born_in < 0:
+                    slot.record, self._slots[heirs[0]] = heirs[0], slot
+                    self._slots.pop(old, None)
+                    self.storages.set_lasting(slot.record, True)
+                    self._offer(slot)
+        alive = [slot for slot in self._updated if slot.record.is_lasting]
+        self._updated = list(dict.fromkeys([*updated, *alive]))[:3] if updated else []
 
     def _forget_the_dead(self) -> None:
         records = self.storages.records
@@ -255,7 +259,8 @@ class StateStreamer:
 
     def _sleep_if_all_fits(self) -> None:
         storages = self.storages
-        if storages.lasting_resident == storages.lasting_bytes <= self._allowance():
+        has_all = not any(slot.record.state is State.SWAPPED for slot in self._gradients)
+        if has_all and storages.lasting_resident == storages.lasting_bytes <= self._allowance():
             self.sleep()
 
     def _offer(self, slot: StateSlot) -> None:
@@ -263,6 +268,50 @@ class StateStreamer:
         if slot not in self._resident:
             self._resident[slot] = None
             heappush(self._victims, (slot.worth, id(slot), slot))
+
+    def _expected(self, in_backward: bool) -> Iterator[StorageRecord]:
+        for slot, phase in self._history.upcoming(_MOST_AHEAD):
+            if in_backward and phase != _BACKWARD:
+                return  # The step's plan has no room for the optimiser's state.
+            if slot.record.counted or slot.record.is_virtual:
+                yield slot.record
+
+    def _move(
+        self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], spare: int,
+        is_update: bool,
+    ) -> None:  # fmt: skip
+        """Let earlier ops' state leave, and start to fetch this op's and what comes after it."""
+        uploads, pool, window = self.swapper.uploads, self.pool, self.window
+        self._credit = self._credit_per_look = window // 4
+        soon = self._look_ahead(now, upcoming, window)
+        self._cancel_mistakes(soon, window)
+        wanted = [r for r in soon if r.state is State.SWAPPED and r not in uploads]
+        need = sum([record.nbytes for record in wanted]) + spare * bool(wanted or is_update)
+        in_use = sum([r.nbytes for r in self._recent if r.is_lasting and r.counted])
+        excess = self.storages.lasting_resident - in_use - self._allowance()
+        # Where state is written, there is to be room before its D2H copy ends.
+        short = need + window * is_update - pool.room if need else 0
+        if not (wanted or self._leaving or excess > 0 or short > 0):
+            return
+        pool.before_eviction()
+        self._evict(max(excess, short), soon)
+        self._land(need, window)
+        for record in wanted:
+            if record.state is not State.SWAPPED or record.nbytes + spare > pool.room:
+                break
+            try:
+                self.offloader.start_upload(record)
+            except torch.OutOfMemoryError:
+                break
+            self._arriving[record] = None
+
+    def _cancel_mistakes(self, soon: Container[StorageRecord], window: int) -> None:
+        """Free the buffers of H2D copies that were not needed after all, but for the latest."""
+        uploads = self.swapper.uploads
+        self._arriving = {record: None for record in self._arriving if record in uploads}
+        for record in [record for record in reversed(self._arriving) if record not in soon]:
+            if (window := window - record.nbytes) < 0:
+                self.offloader.cancel_upload(record)
 
     def _look_ahead(
         self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], window: int
@@ -278,15 +327,15 @@ class StateStreamer:
                 total, away = total + record.nbytes, away + is_away * record.nbytes
         return soon
 
-    def _note_visit(self, now: Sequence[StorageRecord], lingering: int) -> None:
-        recent = dict.fromkeys(now)
+    def _note_visit(self, now: Sequence[StorageRecord], lingers: bool) -> None:
+        """Note the storages that are in use. If it `lingers`, the last few ops' still are."""
+        recent, lingering = dict.fromkeys(now), lingers and _LINGERING * self.pool.capacity
         for record in list(self._recent)[:_MOST_LINGERING] if lingering else ():
             if record not in recent and (lingering := lingering - record.nbytes) >= 0:
                 recent[record] = None
         self._recent = recent
         for record in now:
             self._leaving.pop(record, None)
-            self._arriving.discard(record)
             if record.is_lasting:
                 slot = self._slots[record]
                 slot.visited_at = self._history.count
@@ -350,3 +399,9 @@ class StateStreamer:
             elif download.transfer is None or behind >= window or self.pool.room < need:
                 del leaving[record]
                 self.offloader.swap_out(record, "since it is streamed")
+
+
+def _is_update(call: OpCall) -> bool:
+    """Return whether a pointwise op is arithmetic on state, as in an optimiser or an average."""
+    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
+    return not is_recorded and call.info.name != "_to_copy"

@@ -47,7 +47,9 @@ class Swapper:
         self.downloads: dict[StorageRecord, Download] = {}  # of resident storages
         self.handles: dict[StorageRecord, Any] = {}  # of swapped storages
         self.uploads: dict[StorageRecord, Upload] = {}
-        self.returned: list[StorageRecord] = []  # lasting storages that came back unannounced
+        self.returned: list[
+            StorageRecord
+        ] = []  # lasting storages that came back while a recipe needed them
         self.downloaded_bytes = self.uploading_bytes = 0
 
     def start_download(self, record: StorageRecord, done_at: float) -> None:
@@ -109,7 +111,7 @@ class Swapper:
 
     def swap_in(self, record: StorageRecord, keep_copy: bool) -> None:
         """Make a storage resident. With `keep_copy`, it can leave again without a download."""
-        if record.is_lasting and record not in self.uploads:
+        if record.is_lasting and record.held is not None:
             self.returned.append(record)
         install(self.storages, record, storage_of(self._read(record)))
         if keep_copy and (not record.is_exposed or record.witness is not None):

@@ -102,8 +102,8 @@ class StorageTable:
         """Do what `find` does, and note whether the tensor is a parameter or a view of one."""
         record = self.find(tensor)
         if record is not None and not record.is_weight:
-            weight = tensor if isinstance(tensor, Parameter) else torch_private.base_of(tensor)
-            if isinstance(weight, Parameter):
+            weight = torch_private.base_of(tensor) if type(tensor) is Tensor else tensor
+            if weight is not None and issubclass(type(weight), Parameter):
                 record.is_weight = True
                 if record.is_exposed and not weight.is_inference():
                     record.witness = torch_private.version_witness(weight)
