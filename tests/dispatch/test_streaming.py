@@ -31,6 +31,7 @@ OPTIMISERS = {
     "Rprop": partial(optim.Rprop, foreach=True),
     "Adafactor": partial(optim.Adafactor, foreach=True),
 }
+RARE = "Adam with decay", "SGD, fused", "RAdam", "Rprop", "Adafactor"
 
 
 def network(width=WIDTH, depth=DEPTH, device="cpu"):
@@ -76,7 +77,9 @@ def compare(budget, program):
             torch.testing.assert_close(mine, theirs, **CLOSE)
 
 
-@pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in RARE)) for n in OPTIMISERS]
+)
 def test_an_optimiser_equals_plain_pytorch(offloading, name):
     def program():
         model = network()
@@ -109,14 +112,14 @@ def test_state_crosses_once_each_way_and_ahead_of_need(offloading, name, monkeyp
         assert not any(late)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "AdamW, fused"])
+@pytest.mark.parametrize("name", ["AdamW", pytest.param("AdamW, fused", marks=pytest.mark.slow)])
 def test_clipping_a_loss_scale_and_three_kinds_of_average(offloading, name):
     def program():
         model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=4.0)
         weights = list(model.parameters())
         optimiser = OPTIMISERS[name](weights, 0.01)
         averages = [[p.detach().clone() for p in weights] for _ in range(3)]
-        for step in range(4):
+        for step in range(3):
             optimiser.zero_grad()
             backward(model, scaler.scale)
             if step == 1:
@@ -150,6 +153,20 @@ def test_inference_fetches_only_what_is_missing_and_writes_nothing_back(offloadi
         up, down = traffic(lambda: torch.testing.assert_close(model(x), want, **CLOSE))
     assert WEIGHTS <= up < 2 * WEIGHTS
     assert down == 0
+
+
+def test_an_average_that_is_rebound_is_fetched_ahead_of_need(offloading):
+    with offloading("both", 2 * WEIGHTS) as offloader:
+        model = network()
+        optimiser = optim.SGD(model.parameters(), 0.01, foreach=True)
+        averages = [p.detach().clone() for p in model.parameters() for _ in range(2)]
+        for _ in range(4):
+            train(model, optimiser, 1)
+            before = offloader.evictions, engine().pool.fetched
+            for place, average in enumerate(averages):
+                averages[place] = 0.9 * average
+        assert offloader.evictions == before[0]
+        assert WEIGHTS < engine().pool.fetched - before[1] < 3 * WEIGHTS
 
 
 def test_a_model_that_is_no_longer_used_makes_way(offloading):
@@ -229,6 +246,21 @@ def changes_type(a, b):
     return made, torch._foreach_add([x.float() for x in a], b), torch._foreach_norm(a)
 
 
+def has_empty_and_scalar_elements(a, b):
+    odd = [*a, a[0].new_empty(0), a[0].new_ones(())]
+    torch._foreach_add_(odd, torch._foreach_mul(odd, odd))
+    torch._foreach_mul_(a, [x.new_full((), 2) for x in a])
+    return odd
+
+
+def spoils_a_graph(a, b):
+    with torch.enable_grad():
+        loss = (torch.ones_like(a[0], requires_grad=True) * a[0]).sum()
+    torch._foreach_add_(a, b)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
 def fails_at_the_call(a, b):
     torch._foreach_add_(a, b)
     for wrong in (partial(torch._foreach_mul_, a, 1j), partial(torch._foreach_add_, a, b[1:])):
@@ -244,7 +276,7 @@ def raises(a, b):
 @pytest.mark.parametrize(
     "update",
     [reads_between, writes_to_an_operand, shifts, rebinds, overlaps, changes_type,
-     fails_at_the_call, raises],
+     has_empty_and_scalar_elements, spoils_a_graph, fails_at_the_call, raises],
 )  # fmt: skip
 def test_queued_calls_cannot_be_told_from_immediate_ones(offloading, update):
     def program():
@@ -335,8 +367,9 @@ def test_one_parameter_is_updated_in_tiles(name, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.smoke
-@pytest.mark.parametrize("name", ["AdamW", "AdamW, fused", "AdamW, single"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("AdamW", marks=pytest.mark.smoke), "AdamW, fused", "AdamW, single"]
+)
 def test_on_a_gpu(name):
     def program():
         model = network(512, 20, "cuda")

@@ -68,7 +68,7 @@ def is_uniform(call: OpCall) -> bool:
     """
     first, *others = tensor_lists(call)
     dtype = first[0].dtype
-    if first is not call.args[0] or not dtype.is_floating_point:
+    if first is not call.args[0] or not dtype.is_floating_point or call.kwargs.get("memory_format"):
         return False
     for place, lead in enumerate(first):
         shape, strides = lead.shape, lead.stride()

@@ -144,7 +144,7 @@ class OpInfo:
         if len(self.written) == 1 and self.in_place and type(args[0]) is Tensor:
             return with_parts([args[0]])
         written = self.written
-        if self.is_foreach and kwargs.get("grad_scale") is None:
+        if self.is_foreach and self.op.namespace == "aten" and kwargs.get("grad_scale") is None:
             written = [(p, n) for p, n in written if n != "grads"]  # which are only ever unscaled
         found = tensors_in([args[p] if p < len(args) else kwargs.get(n) for p, n in written])
         return with_parts(found)

@@ -374,6 +374,7 @@ class Engine:
         except Unsupported:
             return NOT_RUN
         result = self._commit(call, built)
+        torch.autograd.graph.increment_version([target for target, _ in built.writes])
         return [result] if info.returns_tensors else None
 
     def _watch_backward(self, number: int) -> None:

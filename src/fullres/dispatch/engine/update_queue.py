@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ...ir.tiles import storage_of
 from ...ops.registry import Layout
@@ -86,6 +87,7 @@ class UpdateQueue:
         count = foreach.length_of(call) * call.info.returns_tensors
         results: list[Any] = [None] * count
         if can_wait:
+            increment_version(call.info.targets(call.args, call.kwargs))  # as its kernel would
             call = self.storages.pool.retrying(partial(_snapshot, call))
             results = [self._promise(tensor) for tensor in call.args[0][:count]]
         own_lists = foreach.select(call, range(foreach.length_of(call)))

@@ -23,7 +23,7 @@ Running = Callable[[OpCall], Any]  # runs a call the general way
 def build(storages: StorageTable, call: OpCall, origin: SourceLocation) -> Built:
     """Return nodes that call the op's own kernel on tiles, or raise `Unsupported`."""
     info = call.info
-    require(is_elementwise(info))
+    require(is_elementwise(info) and not call.kwargs.get("memory_format"))
     operands = [tensors[0] for tensors in tensor_lists(call)]
     lead = max(operands, key=Tensor.dim)
     tiled = [tensor for tensor in operands if tensor.dim()]

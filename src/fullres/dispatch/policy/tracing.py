@@ -39,7 +39,7 @@ class Tracer:
 
     def __init__(self, storages: StorageTable, costs: CostModel, log: ReplayLog) -> None:
         self.storages, self.costs, self.log, self.step = storages, costs, log, TracedStep()
-        self._pass = -1
+        self._pass, self._forward_ops = -1, 0
         self._traced: dict[StorageRecord, TracedStorage] = {}
         self._alive, self._other = storages.nbytes + storages.virtual_bytes, storages.pool.other
 
@@ -69,7 +69,7 @@ class Tracer:
             step.workspaces[position], op.workspace = workspace, max(0, workspace - slack)
         step.ample_room = max(step.ample_room, op.growth + op.workspace)
         if (number := torch_private.backward_pass()) < 0:
-            step.made += nbytes
+            step.made, self._forward_ops = step.made + nbytes, position + 1
             op.is_replayable = self.log.can_replay(call, nbytes)
             if info.name == "native_dropout" and len(made) == 2:
                 op.is_replayable, op.reads, made[1].can_drop = True, [*reads, made[1]], False
@@ -104,7 +104,7 @@ class Tracer:
         for record, storage in self._traced.items():
             storage.can_move = not record.is_escaped
         ops = step.trace.ops
-        layers = [place for place, op in enumerate(ops) if op.is_product]
+        layers = [place for place, op in enumerate(ops[: self._forward_ops]) if op.is_product]
         largest = max([ops[place].made for place in layers], default=0)
         step.gauge = next((place for place in layers if 16 * ops[place].made >= largest), 0)
         # A plan moves nothing from before its gauge, so that must come before much has piled up.

@@ -623,7 +623,7 @@ def release_memory(storage: UntypedStorage) -> None:
         storage._swap_data_ptr_(empty)  # type: ignore[attr-defined]
     else:
         _allow_reads(storage)
-        storage.resize_(0)
+        _C.StorageBase.resize_(storage, 0)
     _refuse_reads(storage)
 
 
@@ -636,7 +636,7 @@ def materialize(storage: UntypedStorage, nbytes: int, memory: UntypedStorage | N
         return
     _allow_reads(storage)
     try:
-        storage.resize_(nbytes)
+        _C.StorageBase.resize_(storage, nbytes)  # past the patch that follows the program's
     except BaseException:
         _refuse_reads(storage)
         raise
