@@ -162,6 +162,7 @@ def test_one_activation_may_be_larger_than_the_budget():
     assert peak <= 96 < plain_peak / 4
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 @linux
 def test_a_kernel_that_unfolds_its_input_stays_in_the_budget(monkeypatch):

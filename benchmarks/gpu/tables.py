@@ -60,11 +60,14 @@ def _machine(results):
 
 
 def _tests(records):
-    rows = [
-        [r["name"], *[str(r.get(key, "")) for key in ("selected", "passed", "skipped")], _note(r)]
-        for r in records
-    ]
-    return _table(["tests", "selected", "passed", "skipped", "failures"], rows)
+    rows = []
+    for r in records:
+        if not r.get("selected"):
+            rows.append([r["name"], "", "", _note(r)])
+            continue
+        counts = r["passed"], r["skipped"], len(r["failed"])
+        rows.append([r["name"], *map(str, counts), str(max(0, r["selected"] - sum(counts)))])
+    return _table(["tests", "passed", "skipped", "failed", "not reached in time"], rows)
 
 
 def _cases(results, time):

@@ -13,7 +13,7 @@ FILES = [
     "tests/ops/test_on_gpu.py",
     "tests/ops/test_families.py",  # every tiling rule against the GPU's own kernel
 ]
-_WITHOUT_VALUES = ["tests/devices/test_cuda_counts.py"]
+_WITHOUT_VALUES = ["tests/devices/test_cuda_counts.py"]  # for the simulated GPU with --dry
 _LONGEST_DETAIL = 3000  # characters
 
 

@@ -82,6 +82,7 @@ def test_a_write_to_a_mapped_array_never_changes_a_result(tmp_path):
         del zeros, one
 
 
+@pytest.mark.heavy
 @linux
 @pytest.mark.slow
 def test_the_pages_of_a_mapped_array_do_not_stay_resident(tmp_path):

@@ -34,6 +34,7 @@ def mount(monkeypatch, path, kind):
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [partition])
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_healthy_machine(device):
     # In a process of its own, since the tensors that other tests leave count against a budget.

@@ -137,6 +137,7 @@ def test_a_child_that_trains_alone_takes_the_budget(tmp_path):
     assert "mul" in log
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_childs_report_names_its_failure(tmp_path):
     (tmp_path / "train.py").write_text("import torch\ntorch.optim.SGD([torch.ones(1)], 1)\n1 / 0")

@@ -39,7 +39,9 @@ def _parser() -> _Parser:
         prog="fullres",
         description="Train unedited PyTorch code at full resolution inside a memory budget.",
     )
-    parser.add_argument("--version", action="version", version=f"fullres {__version__}")
+    parser.add_argument(
+        "--version", action="version", version=f"fullres {__version__}", default=None
+    )
     subparsers = parser.add_subparsers(dest="subcommand", title="commands", metavar="COMMAND")
     for name, (home, summary) in _SUBCOMMANDS.items():
         module = import_module(home, __package__)
