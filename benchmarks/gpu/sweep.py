@@ -18,7 +18,7 @@ SWEEP = {
         "prefetched_tiles": (1, 4),
         "beside_tiles_share": (1 / 8, 0.4),
     },
-    ("unet3d", 8): {"untiled_tensor_share": (0.25, 0.55), "untiled_op_share": (0.5, 0.9)},
+    ("unet3d", 7): {"untiled_tensor_share": (0.25, 0.55), "untiled_op_share": (0.5, 0.95)},
 }
 
 
