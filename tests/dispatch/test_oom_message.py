@@ -2,6 +2,7 @@
 
 import gc
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -70,6 +71,7 @@ def advised(message):
 
 
 def fits(work, limit):
+    gc.collect()  # what an earlier error's traceback holds
     with fullres.budget(limit, device="cpu") as run:
         work()
     return run.report().peak_bytes <= run.report().budget_bytes
@@ -85,18 +87,36 @@ def test_the_budget_that_it_names_fits_the_step(name):
     assert fits(STEPS[name], advised(message))
 
 
+TIGHT = {
+    "no rule": lambda: torch.ones(6_000_000).neg().cummax(0),
+    "one line": lambda: torch.ones(16_000_000).neg().cumsum(0),
+    "workspace": lambda: torch.ones(6_000_000).neg().sort(),
+    "backward in tiles": lambda: large(10_000_000).cummax(0).values.sum().backward(),
+}
+
+
+@pytest.mark.parametrize("name", TIGHT)
+def test_two_thirds_of_the_budget_that_it_names_are_too_little(name):
+    gc.collect()
+    gc.freeze()
+    mib = int(advised(error_of(TIGHT[name], "64MiB"))[:-3])
+    assert fits(TIGHT[name], f"{mib}MiB")
+    with suppress(fullres.BudgetError):
+        assert not fits(TIGHT[name], f"{mib * 2 // 3}MiB")
+
+
 def test_inference_is_not_told_to_make_room_for_gradients():
     def work():
-        return torch.ones(5_000_000).sort()
+        return large(8_000_000).logcumsumexp(0)
 
     gc.collect()
     gc.freeze()  # A graph that another test has left alive would count as a pass to come.
-    training = error_of(work, "64MiB")
     with torch.no_grad():
         inference = error_of(work, "64MiB")
         assert fits(work, advised(inference))
+    training = error_of(work, "64MiB")
     assert "backward" not in inference
-    assert int(advised(inference)[:-3]) < int(advised(training)[:-3])
+    assert "backward" in training
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ from ..policy.pace import PaceMeter
 from ..policy.step_runner import StepRunner
 from ..pytorch import torch_private
 from ..storage.materialize import Materializer
-from ..storage.record import State, StorageRecord
+from ..storage.record import State
 from ..storage.table import TRACKED, StorageTable
 from . import preexisting
 from .batch_search import BatchSearch
@@ -110,7 +110,7 @@ class Engine:
         try:
             return self._run(call)
         except InternalOOM as oom:
-            raise self.budget_error(oom, info.name, call.records) from None
+            raise self.budget_error(oom, info.name, call) from None
         except BudgetError:
             raise
         except RuntimeError as error:
@@ -121,7 +121,7 @@ class Engine:
             if not isinstance(error, torch.OutOfMemoryError):
                 raise
             refused = InternalOOM(predict(call).need)
-            raise self.budget_error(refused, info.name, call.records) from error
+            raise self.budget_error(refused, info.name, call) from error
 
     def stream_for(self, call: OpCall, is_ours: bool) -> bool:
         """Get ready for a call while state is streamed, and return whether `run` must have it.
@@ -147,11 +147,9 @@ class Engine:
             except InternalOOM as oom:
                 raise self.budget_error(oom, "the optimiser's step") from None
 
-    def budget_error(
-        self, oom: InternalOOM, op: str, arguments: Iterable[StorageRecord] = ()
-    ) -> BudgetError:
+    def budget_error(self, oom: InternalOOM, op: str, call: OpCall | None = None) -> BudgetError:
         """Return the error to raise because `op`, or deferred work that it needs, did not fit."""
-        message = describe(self.storages, oom, self.observer.locate(op), arguments)
+        message = describe(self.storages, oom, self.observer.locate(op), call)
         return self._error(message)
 
     def evaluate(self, tensors: Iterable[Tensor]) -> None:

@@ -1,21 +1,23 @@
 """Words a `BudgetError`: the op, its line, what fills the budget, and a budget that would do."""
 
-from collections.abc import Iterable
-
 import torch
 
-from ...ir.box import ceil_div, volume
-from ...ir.node import Node, SourceLocation
+from ...ir.box import ceil_div
+from ...ir.node import SourceLocation
 from ...ir.traversal import pending
 from ...memory.oom import InternalOOM
-from ...memory.pool import MemoryPool
 from ...sizes import MIB, format_size
+from ..calls.op_info import OpCall
 from ..pytorch import torch_private
 from ..storage.record import StorageRecord
 from ..storage.table import TRACKED, StorageTable
+from .least_memory import Requirement, of_backward, smallest_tile, untiled
 from .live_tensors import live_tensors
 
-_STEP = 32 * MIB  # A recommended budget is a multiple of this.
+# Margins on an op's tensors, and on those with its known workspace. The first is as wide as it can
+# be while two thirds of the advice is still too little.
+_FOR_UNKNOWN_WORKSPACES, _FOR_THE_ALLOCATOR = 1.45, 1.125
+_PER_SAVED_TENSOR = 14  # the most that a backward op takes, as that of `cumprod` nearly does
 _WITH_STATE = 4  # A weight comes with a gradient and two moments of its own size.
 
 
@@ -23,10 +25,10 @@ def describe(
     storages: StorageTable,
     oom: InternalOOM,
     caller: SourceLocation,
-    arguments: Iterable[StorageRecord] = (),
+    call: OpCall | None = None,
 ) -> str:
     """Return cause and advice for the op at `caller`, or for the deferred op that `oom` names."""
-    pool, operands = storages.pool, set(arguments)
+    pool, operands = storages.pool, set(call.records if call else ())
     own = {record for record in operands if record.counted}
     if isinstance(oom.origin, SourceLocation):
         origin, need, how = oom.origin, oom.need, "for its smallest tile"
@@ -35,10 +37,10 @@ def describe(
         need = oom.need + sum(record.nbytes for record in own)
     causes = _unspillable(storages, own)
     fixed = sum(causes.values())
-    read = sum(record.nbytes for record in operands)
     deferred = pending(record.node for record in storages.virtual_records() if record.node)
-    hardest = max([need, *map(_smallest_tile, deferred)])
-    advice = _advice(pool, hardest, min(read, need), fixed)
+    call = call if origin is caller else None
+    own_need = untiled(call) if call else Requirement(0, need)
+    advice = _advice(storages, call, [own_need, *map(smallest_tile, deferred)], fixed)
     place = origin.place + (f" (called from {origin.called_from})" if origin.called_from else "")
     parts = [
         f"{format_size(nbytes)} {cause}"
@@ -56,26 +58,40 @@ def describe(
     return f"{cause}. {advice}"
 
 
-def _advice(pool: MemoryPool, need: int, read: int, fixed: int) -> str:
-    """Name a budget for all that is known of the step. Its hardest op takes `need` bytes.
+def _advice(
+    storages: StorageTable, call: OpCall | None, needs: list[Requirement], fixed: int
+) -> str:
+    """Name a budget for all that is known of the step, whose ops so far have these `needs`.
 
-    Of those, `read` are operands. Only the ops that a forward pass has yet to call are unknown.
+    The first is the failed op's. Only the ops that a forward pass has yet to call are unknown.
     """
+    pool = storages.pool
     with torch_private.below_the_mode():
         alive = live_tensors(pool.device)
-    in_backward = torch_private.backward_pass() >= 0
-    trains = in_backward or torch.is_grad_enabled() or any(t.grad_fn is not None for t in alive)
+    in_backward, least = torch_private.backward_pass() >= 0, pool.limit * 9 // 8
+    weights = [t.nbytes for t in alive if isinstance(t, torch.nn.Parameter) and t.requires_grad]
+    has_graph = any(tensor.grad_fn is not None for tensor in alive)
+    records = call and torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
+    trains = in_backward or has_graph or records
+    if trains and not in_backward:
+        backward = of_backward(call) if call and records else None
+        # Where it is unknown, a backward op holds its forward op's tensors and a gradient for each.
+        unknown = needs if backward is None else needs[1:]
+        needs = [*needs, *(backward or ()), *[Requirement(2 * n, 2 * more) for n, more in unknown]]
     if trains:
-        weights = [t.numel() * t.itemsize for t in alive if t.requires_grad and t.is_leaf]
-        need = max(
-            # A backward op holds its forward op's tensors, a gradient for each, and a workspace.
-            need if in_backward else 2 * need + read,
-            3 * (pool.limit - fixed),  # This is the same for the earlier ops, which all fitted.
-            _WITH_STATE * max(weights, default=0),  # A fused optimiser updates each weight whole.
-        )
         fixed += _WITH_STATE * sum(nbytes for nbytes in weights if nbytes < TRACKED)
-    enough = ceil_div(max(need + fixed, pool.limit) * 5 // 4 + _STEP, _STEP) * _STEP
-    advice = f"A budget of {enough // MIB}MiB would do for "
+        if pool.device.type == "cpu":  # where a fused optimiser updates each weight whole
+            needs = [*needs, Requirement(_WITH_STATE * max(weights, default=0))]
+    if has_graph:  # The earlier ops all fitted, and their backward ops take a few times as much.
+        others = set(storages.records.values()).difference(call.records if call else ())
+        saved = max([record.nbytes for record in others if record.activation], default=0)
+        least = max(least, min(3 * pool.limit, _PER_SAVED_TENSOR * saved))
+    enough = max(
+        least,
+        *[int(_FOR_UNKNOWN_WORKSPACES * (need.tensors + fixed)) for need in needs],
+        *[int(_FOR_THE_ALLOCATOR * (sum(need) + fixed)) for need in needs],
+    )
+    advice = f"A budget of {ceil_div(enough, MIB)}MiB would do for "
     if in_backward:
         return (
             f"{advice}the whole step, unless that has another forward pass. `fullres estimate` "
@@ -86,16 +102,6 @@ def _advice(pool: MemoryPool, need: int, read: int, fixed: int) -> str:
         f"{advice}the step up to this op{rest}. What the program calls after this op cannot be "
         "known yet: `fullres estimate` follows the whole step, and finds its smallest budget."
     )
-
-
-def _smallest_tile(node: Node) -> int:
-    """Return the memory that a deferred op takes when every axis that can be split has been."""
-    if (op := node.tile_op) is None or op.order is None or op.is_view:
-        return 0
-    box = tuple((0, 1 if axis in op.order else n) for axis, n in enumerate(node.shape + op.inner))
-    boxes = [(node, box[: node.rank]), *zip(node.inputs, op.needs(box))]
-    nbytes = sum(volume(part) * array.dtype.itemsize for array, part in boxes if part is not None)
-    return nbytes + op.scratch(box, nbytes)
 
 
 def _unspillable(storages: StorageTable, own: set[StorageRecord]) -> dict[str, int]:

@@ -251,6 +251,7 @@ def extreme(call: RuleContext, x: Node, dim: int | None, keep: bool) -> Any:
 @rule("cumsum", "cumprod")
 def scan(call: RuleContext, x: Node, dim: int, *, dtype: Any) -> Node:
     op, axes = call.op, axes_of(dim, x.rank)
+    require(x.numel > x.shape[axes[0]])  # One line takes less memory untiled.
     return along(
         lambda t: op(t, dim, dtype=dtype), axes, x.shape, call.result.dtype, x, is_fusion_root=True
     )

@@ -33,13 +33,23 @@ def workspace(name: str, args: Sequence[Any], inputs: Sequence[Tensor], results:
         return gathered
     if any(word in name for word in _LOSSES):
         return gathered + 3 * max(sizes)
-    if (
-        name in ("sort", "topk", "kthvalue", "order_statistics")
-        or "median" in name
-        or "unique" in name
-    ):
+    if name == "sort" and inputs[0].is_floating_point():
+        # A CPU merges through a buffer of pairs. A GPU also has the indices that it begins with.
+        return results + (12 if inputs[0].is_cpu else 20) * inputs[0].numel()
+    if _ranks(name):
         return results + 16 * inputs[0].numel()  # a copy of the values, and their indices
     return gathered + results
+
+
+def is_guessed(name: str) -> bool:
+    """Return whether an op's `workspace` counts its results once more, only to be safe."""
+    known = ("convolution", "deform_conv2d", "mkldnn_rnn_layer", *_LOSSES)
+    return not any(word in name for word in known)
+
+
+def _ranks(name: str) -> bool:
+    selects = name in ("sort", "topk", "kthvalue", "order_statistics")
+    return selects or "median" in name or "unique" in name
 
 
 def gradient_columns(
