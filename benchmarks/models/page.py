@@ -70,7 +70,7 @@ def rewrite(path, results):
         title = f"A thousand objects, with {library}" if group == ALL_PAIRS else library
         header = markdown.header(
             "model", "task", "loss", "error", "input", "plain peak", "peak in a quarter",
-            "ran whole", "note",
+            "untiled", "note",
         )  # fmt: skip
         parts += [f"### {title}", "\n".join([header, *map(_row, records, records.values())])]
     markdown.put_between_markers(path, "\n\n".join(parts))
