@@ -8,7 +8,7 @@ import torch
 
 import fullres
 
-_SETTLING, _TIMED = 4, 4  # steps
+_WARM_UP, _TIMED = 4, 4  # steps
 
 
 def _stack(keras, rate):
@@ -48,8 +48,8 @@ def main(argv=None):
         model = build(keras)
         model.compile("adam", "mse")
         x, y = np.zeros(shape, "f4"), np.zeros((shape[0], model.output_shape[-1]), "f4")
-        for step in range(_SETTLING + _TIMED):
-            if step == _SETTLING:
+        for step in range(_WARM_UP + _TIMED):
+            if step == _WARM_UP:
                 torch.cuda.synchronize()
                 began = time.perf_counter()
             model.train_on_batch(x, y)

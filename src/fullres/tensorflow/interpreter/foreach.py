@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...ops.registry import aten
-from .program import ProgramStep, Register, Route
+from .program import VIEWS, ProgramStep, Register, Route
 
 _WITH_LISTS = {
     "add": aten._foreach_add.List,
@@ -65,7 +65,7 @@ def merged(steps: list[ProgramStep], members: dict[int, Member]) -> list[Program
     depths: dict[int, int] = {}  # by the registers
     ranked = []
     for step in steps:
-        is_view = step.route is Route.VIEW  # Only some of the weights take one.
+        is_view = step.function.__name__ in VIEWS  # Only some of the weights take one.
         depth = max([depths.get(number, 0) for number in step.reads], default=0) + (not is_view)
         depths.update(dict.fromkeys(step.outputs, depth))
         ranked.append(((depth, is_view), step))

@@ -20,6 +20,7 @@ from ..core.values import Value
 from .variables import Transaction, Variable
 
 SMALL_CONSTANT = 256  # bytes. Up to here, constants are compared by their contents.
+VIEWS = {"movedim", "permute", "expand", "unsqueeze", "squeeze", "narrow", "unbind"}
 
 
 class Route(Enum):

@@ -19,6 +19,7 @@ from . import foreach
 from .placement import Placement
 from .program import (
     SMALL_CONSTANT,
+    VIEWS,
     GraphProgram,
     Input,
     ProgramStep,
@@ -41,7 +42,6 @@ _METADATA = {
     "is_floating_point",
     "is_complex",
 }
-_VIEWS = {"movedim", "permute", "expand", "unsqueeze", "squeeze", "narrow", "unbind"}
 _READING_OPERATORS = {"__eq__", "__getitem__", "__rsub__"}
 _MOST_SCALARS = 1024
 _SIZED_BY_DATA = {"nonzero"}
@@ -190,7 +190,7 @@ class Recorder(TorchFunctionMode):
         The engine then sees the same ops in both, so that one trace and plan serve them.
         """
         name = function.__name__
-        if name in _VIEWS and VIEWS_NEED_NO_ENGINE:
+        if name in VIEWS and VIEWS_NEED_NO_ENGINE:
             with past_the_engine():
                 return Route.VIEW, function(*args, **kwargs)
         # The engine must see each write, since it may have planned to read the target again.
