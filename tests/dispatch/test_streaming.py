@@ -169,6 +169,14 @@ def test_an_average_that_is_rebound_is_fetched_ahead_of_need(offloading):
         assert WEIGHTS < engine().pool.fetched - before[1] < 3 * WEIGHTS
 
 
+def test_state_that_is_all_resident_takes_no_room_from_a_step(offloading):
+    with offloading("both", 4 * WEIGHTS):
+        backward(model := network())
+        model.zero_grad()
+        engine().streamer.wake()
+        assert engine().streamer.begin_step(10 * WEIGHTS) == 0
+
+
 def test_a_model_that_is_no_longer_used_makes_way(offloading):
     with offloading("both", 2 * WEIGHTS), torch.no_grad():
         first, second, x = network(depth=2 * DEPTH), network(), randn(4, WIDTH)

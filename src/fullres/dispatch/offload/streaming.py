@@ -168,7 +168,8 @@ class StateStreamer:
         if knows_weights and not away:
             return 0
         ring = self.window + max(away, default=self.window)
-        return max(0, allowance + ring - storages.lasting_resident - self.swapper.uploading_bytes)
+        coming = min(allowance + ring - storages.lasting_resident, storages.virtual_bytes)
+        return max(0, coming - self.swapper.uploading_bytes)
 
     def end_backward(self) -> None:
         self._missed = 0
