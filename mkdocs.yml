@@ -19,6 +19,9 @@ nav:
       - Detectron2: detectron2.md
       - Faster R-CNN: faster-rcnn.md
       - PSPNet: pspnet.md
+      - Segment Anything: sam.md
+      - DINOv2 with LoRA: dinov2.md
+      - Stable Diffusion and upscaling: stable-diffusion.md
       - Clusters and containers: clusters.md
   - Commands:
       - run, demo and doctor: command.md
