@@ -104,3 +104,18 @@ def test_partial_results_are_merged_again_after_an_oom(program, monkeypatch):
         got = work()
     assert failed
     torch.testing.assert_close(got, want, **CLOSE)
+
+
+@pytest.mark.parametrize("writes", [1, 3, 5])
+def test_a_small_read_sees_earlier_writes_with_steps(writes):
+    def reads():
+        total = x * 2
+        for i in range(writes):
+            total[i + 1 : 30 : i + 2, 2 * i :: 3] -= x[i, i]
+        return [total[a : a + 9 : step, a + 1 : 20] + 0 for a in (0, 3, 17) for step in (1, 2)]
+
+    x = randn(40, 40)
+    want = reads()
+    with tiled(1000):
+        got = reads()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)

@@ -75,15 +75,18 @@ class Blocks:
         while len(self._leaving) > 1:  # no room was made for these, so only two exist at a time
             self._land(next(iter(self._leaving)))
 
-    def rank(self, block: Block) -> None:
-        """Queue a block for eviction anew, after its `uses` have changed."""
+    def rank(self, block: Block, is_hot: bool = False) -> None:
+        """Queue a block for eviction anew, after its `uses` have changed.
+
+        One that `is_hot` will probably be read again, so its copy is no reason to evict it first.
+        """
         if block.tensor is None or block in self._leaving:
             return
         block.stamp = now = next(self.clock)
         if block.uses:
             heapq.heappush(self._queue, (AWAITED, -block.uses[-1], now, block))
         else:
-            group = IDLE if block.handle is None else COPIED
+            group = IDLE if block.handle is None or is_hot else COPIED
             heapq.heappush(self._queue, (group, now, now, block))
         if len(self._queue) > self._queue_bound:
             self._queue = sorted(entry for entry in self._queue if entry[2] == entry[3].stamp)

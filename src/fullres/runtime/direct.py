@@ -49,8 +49,12 @@ def _bytes_of_steps(root: Node, tile: int) -> int | None:
 
 
 def _tile(node: Node, box: Box) -> Tensor:
-    if node.data is not None:
-        return node.data.read(box)
+    if (data := node.data) is not None:
+        tile = data.read(box)
+        if isinstance(data, BlockArray):  # The next part of a window often reads the same blocks.
+            for index in data.grid.touching(box):
+                data.pool.rank(data.blocks[index], is_hot=True)
+        return tile
     assert node.tile_op is not None
     parts = zip(node.inputs, node.tile_op.needs(box))
     tiles: list[Any] = [None if part is None else _tile(source, part) for source, part in parts]
