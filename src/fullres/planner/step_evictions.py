@@ -109,7 +109,6 @@ class Evictions:
             price *= max(1, dependent[gap.storage] / nbytes)
             worth[gap] = min(price, 2 / self.bus) - PER_SWAP * self.host_price / nbytes
         coming = [gap for gap in spanning if worth[gap] > 0 and self._upload_start(gap) > peak]
-        coming = [gap for gap in coming if not self.outlives_step(gap)]
         coming.sort(key=lambda gap: -gap.ready)
         ready: list[tuple[float, int, int, Gap]] = []
         chosen, now = [], 0.0
@@ -175,13 +174,7 @@ class Evictions:
             seconds += 2 * nbytes / TYPICAL_DISK * (nbytes > self.host_room)
         if not gap.is_final:
             seconds += max(0.0, copying - (self.times[gap.next] - self.times[self.position + 1]))
-        elif self.outlives_step(gap):
-            seconds += copying
         return seconds / self._useful(gap, nbytes)
-
-    def outlives_step(self, gap: Gap) -> bool:
-        """Return whether it comes back with no kernels to hide the copy, as a gradient does."""
-        return gap.is_final and gap.storage.died >= len(self.ops)
 
     def _has_copy(self, gap: Gap) -> bool:
         gaps = [g for g in self.gaps[gap.storage] if gap.ready <= g.last + 1 <= gap.last]

@@ -30,13 +30,12 @@ def plan_step(
     """
     phases, originals = _in_phases(trace)
     needs = [op.growth + op.workspace + int(spacing * op.made) - room for op in phases.ops]
-    plan, left_on_host = StepPlan(), 0
+    plan = StepPlan()
     if max(needs, default=0) > 0:
         times = [time for time in timeline(trace, rates) for _ in range(2)][:-1]
         evictions = Evictions(phases, needs, times, room, rates, host_room, 2 * start)
         if (gaps := evictions.choose()) is None:
             return None
-        left_on_host = sum([gap.storage.nbytes for gap in gaps if evictions.outlives_step(gap)])
         by_phase = schedule(gaps, evictions.excess, times, rates.bus)
         plan = replace(by_phase, actions={})
         for phase, actions in sorted(by_phase.actions.items()):
@@ -46,7 +45,6 @@ def plan_step(
             )
     plan.seconds = simulate(trace, plan, rates, host_room)
     plan.stalled = plan.seconds - simulate(trace, plan, rates._replace(bus=inf), plan.host_bytes)
-    plan.seconds += left_on_host / rates.bus  # for which the optimiser will wait
     return plan
 
 
