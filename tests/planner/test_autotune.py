@@ -67,7 +67,9 @@ def test_steps_of_different_sizes_are_compared_by_the_byte():
     assert "".join(device.step(2.0, 1.5, nbytes=n) for n in (1, 3, 3, 3, 0, 3)) == "wTTwTT"
 
 
-@pytest.mark.parametrize(("seconds", "ways"), [((2, 1), "LSSLSS"), ((1, 2), "LSSLLL")])
+@pytest.mark.parametrize(
+    ("seconds", "ways"), [((3, 2, 1), "LSMMSLMM"), ((3, 1, 2), "LSMMSLSS"), ((1, 2, 3), "LSMMSLLL")]
+)
 def test_a_plan_that_stalls_is_tried_against_tiles(seconds, ways):
     device, taken = Device(), ""
     for _ in ways:

@@ -63,11 +63,11 @@ class Autotuner:
         began, self._began = self._began, None
         if began is not None and nbytes:
             self._queued.append(_TimedStep(self._tiling, began, self._timestamp(), nbytes))
-            ways = self._seconds_per_byte
             # More tiles would take the host about twice as long, and the kernels somewhat longer.
             may_gain = lap is None or max(2 * lap.host - lap.kernels, lap.kernels / 4) < lap.stalled
-            if may_gain and len(ways) == 1:
-                ways[Tiling.SOME if lap is None else Tiling.MORE] = deque(maxlen=_REMEMBERED_STEPS)
+            if may_gain:
+                way = Tiling.SOME if lap is None else Tiling.MORE
+                self._seconds_per_byte.setdefault(way, deque(maxlen=_REMEMBERED_STEPS))
 
     def close(self) -> None:
         """Free the timestamps now, since a forked child cannot."""

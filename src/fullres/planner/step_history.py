@@ -6,7 +6,7 @@ from math import inf
 from ..devices.tuning import TUNING
 
 _LONGEST = 1 << 16  # ops, after which a forward pass is taken to have no backward pass
-_MOST_IF_CROWDED = 1 / 16  # of the capacity, for a tensor where the autotuner wants more tiles
+_MOST_IF_CROWDED = 1 / 32  # of the capacity, for a tensor where the autotuner wants more tiles
 
 
 class StepHistory:
