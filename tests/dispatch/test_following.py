@@ -180,3 +180,18 @@ def test_a_plan_reaches_the_small_layers_before_a_late_large_one(offloading):
             evictions.append(offloader.evictions)
         assert engine().steps.followed_steps == 1
     assert 0 < evictions[0] == evictions[1]
+
+
+@pytest.mark.parametrize("logged", [{0}, {1, 3}, {0, 2}])
+def test_ops_on_small_tensors_may_come_and_go(offloading, logged):
+    """A gradient scaler's first step has such ops, and so has a step that logs."""
+
+    def log(x, seen):
+        torch.full((), 2.0).sqrt().item()
+        return x
+
+    def program(model, optimizer):
+        for turn in range(4):
+            step(model, optimizer, randn(*SHAPE), *[(), (9, log)][turn in logged])
+
+    assert compare(offloading, "both", program) == 3

@@ -69,6 +69,11 @@ class Follower:
                 self._records[storage] = record
         return returned
 
+    def skip(self, positions: range) -> None:
+        """Do what the plan has for ops that this step leaves out."""
+        if actions := [action for p in positions for action in self.table.entries[p].actions]:
+            self._act(actions)
+
     def _has_room(self, results: int, workspace: int) -> bool:
         if workspace:
             try:

@@ -65,14 +65,8 @@ class StepRunner:
             is_routine = is_routine and not self._reads_activation(args)  # as no optimiser does
             returned = self._direct.call(info, args, kwargs) if is_routine else NOT_RUN
             return slowly(OpCall(info, args, kwargs)) if returned is NOT_RUN else returned
-        if self._known is not None:
-            position, traced = self._position, self._known.traced
-            if position >= len(traced.infos) or traced.infos[position] is not info:
-                self._give_up(f"`{info.name}` came in place of another op")
-            else:
-                self._position += 1
-                if position == traced.gauge:
-                    self._choose_plan(self._known, OpCall(info, args, kwargs))
+        if self._known is not None and not self._advance(self._known, info, args, kwargs):
+            return slowly(OpCall(info, args, kwargs))
         if (follower := self._follower) is not None:
             returned = follower.run(self._position - 1, info, args, kwargs, slowly, is_routine)
             self._routine = (
@@ -106,6 +100,26 @@ class StepRunner:
         self._thread, self._known, self._follower, self._routine = None, None, None, {}
         self._stop_tracing()
         self.router.end_step()
+
+    def _advance(self, known: KnownStep, info: OpInfo, args: Any, kwargs: Any) -> bool:
+        """Move past this op in the known step, and return whether it is there.
+
+        Ops on small tensors may come and go, as they do for a first step's setup or for logging.
+        """
+        traced, position = known.traced, self._position
+        while position in traced.minor and traced.infos[position] is not info:
+            position += 1
+        if position < len(traced.infos) and traced.infos[position] is info:
+            skipped, self._position = range(self._position, position), position + 1
+            if skipped and self._follower is not None:
+                self._follower.skip(skipped)
+            if position == traced.gauge:
+                self._choose_plan(known, OpCall(info, args, kwargs))
+            return True
+        call = OpCall(info, args, kwargs).locate(self.storages)
+        if call.records or footprint(call).nbytes >= self.storages.smallest:
+            self._give_up(f"`{info.name}` came in place of another op")
+        return False
 
     def _reads_activation(self, args: Any) -> bool:
         activations = self.storages.activations

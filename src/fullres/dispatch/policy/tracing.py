@@ -31,6 +31,7 @@ class TracedStep:
     ample_room: int = 0  # in which nothing need move
     workspaces: dict[int, int] = field(default_factory=dict)  # the large ones, by position
     watched: set[int] = field(default_factory=set)  # positions that must take the general way
+    minor: set[int] = field(default_factory=set)  # positions of ops without a large storage
     activations: set[int] = field(default_factory=set)  # positions whose results are such
 
 
@@ -73,6 +74,8 @@ class Tracer:
             op.is_replayable = self.log.can_replay(call, nbytes)
             if info.name == "native_dropout" and len(made) == 2:
                 op.is_replayable, op.reads, made[1].can_drop = True, [*reads, made[1]], False
+        if not (reads or made or flops):
+            step.minor.add(position)
         if made and call.makes_activation():
             step.activations.add(position)
         if number != self._pass:  # The engine has to see where a backward pass begins.
