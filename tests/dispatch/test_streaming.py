@@ -2,8 +2,9 @@
 
 import copy
 import gc
+import queue
 import signal
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -186,19 +187,22 @@ def test_a_model_that_is_no_longer_used_makes_way(offloading):
         assert any(map(is_virtual, first.parameters()))
 
 
-def test_a_write_from_an_earlier_thread_is_not_lost_with_the_resident_copy(offloading):
-    model, x, jobs, done = network(depth=3 * DEPTH), randn(4, WIDTH), [], threading.Event()
-    begin = threading.Event()
-    thread = threading.Thread(target=lambda: (begin.wait(), jobs[0].detach().fill_(3), done.set()))
-    thread.start()
-    with offloading("both", 2 * WEIGHTS) as offloader, torch.no_grad():
-        model(x), model(x)
-        find, copies = engine().storages.find, offloader.swapper.downloads
-        jobs += [p for p in model.parameters() if find(p) in copies]
-        begin.set()
-        done.wait()
-        engine().router.offloader.swap_out(find(jobs[0]))
-        assert jobs[0].eq(3).all()
+@pytest.mark.parametrize("when", ["during its copy", "after it came back"])
+def test_a_write_from_an_earlier_thread_is_not_lost(offloading, when):
+    model, x = network(depth=3 * DEPTH), randn(4, WIDTH)
+    weight = next(model.parameters())
+    with ThreadPoolExecutor(1) as earlier:
+        jobs, done = queue.Queue(), queue.Queue()
+        earlier.submit(lambda: done.put(jobs.get(timeout=60).fill_(3)))
+        with offloading("both", 2 * WEIGHTS) as offloader, torch.no_grad():
+            model(x), model(x), weight.sum()
+            record = engine().storages.find(weight)
+            if when == "during its copy":
+                offloader.start_download(record)
+            jobs.put(weight.data)
+            done.get(timeout=60)
+            offloader.swap_out(record)
+            assert weight.eq(3).all()
 
 
 class Scripted(optim.Optimizer):

@@ -4,6 +4,7 @@ Work that runs later than its call gets a copy of such a tensor. It also keeps i
 it is part of a model or the budget could not hold otherwise.
 """
 
+import threading
 from collections.abc import Iterable
 from operator import attrgetter
 
@@ -16,6 +17,8 @@ _MOST_IN_PLACE = 1 / 2  # of the budget
 
 def register(storages: StorageTable, alive: Iterable[LiveStorage], limit: int) -> None:
     """Add these storages to a table, which may hold some from an earlier budget."""
+    others = {*threading.enumerate()} - {threading.current_thread()}
+    storages.has_earlier_threads |= any(not t.name.startswith("fullres") for t in others)
     for tensor, holder, is_result, is_exported in alive:
         if not is_result:
             storages.exposed.add(storage_of(tensor))

@@ -199,6 +199,8 @@ class Offloader:
         _LOG.debug("swapped out %d bytes, %s", record.nbytes, why)
         swapper = self.swapper
         if record.storage() is not None:
+            if record.is_exposed and self.storages.has_earlier_threads:
+                self.discard_copy(record)  # One may have written since, unseen.
             if record not in swapper.downloads:
                 self.start_download(record)
             self.clock.wait_until(swapper.downloads[record].done_at)

@@ -21,7 +21,6 @@ class Download:
     handle: Any
     transfer: Transfer | None  # None if the kernels have already waited for it
     done_at: float  # by the cost model's clock
-    version: int | None  # of an exposed weight, at the time of the copy
 
     def wait(self) -> None:
         if self.transfer is not None:
@@ -55,17 +54,13 @@ class Swapper:
     def start_download(self, record: StorageRecord, done_at: float) -> None:
         storage = record.storage()
         assert storage is not None
-        version = _version_of(record)
         handle, transfer = self.pool.below.write(bytes_in(storage))
-        self.downloads[record] = Download(handle, transfer, done_at, version)
+        self.downloads[record] = Download(handle, transfer, done_at)
         self.downloaded_bytes += record.nbytes
         self.pool.spilled += record.nbytes
 
     def swap_out(self, record: StorageRecord) -> None:
         """Free the memory of a storage whose download has started."""
-        if (download := self.downloads[record]).version != _version_of(record):
-            self.discard(record)  # A thread that the mode does not see has written to it since.
-            self.start_download(record, download.done_at)
         self.downloads[record].wait()
         self.handles[record] = self.downloads.pop(record).handle
         self.downloaded_bytes -= record.nbytes
@@ -114,9 +109,9 @@ class Swapper:
         if record.is_lasting and record.held is not None:
             self.returned.append(record)
         install(self.storages, record, storage_of(self._read(record)))
-        if keep_copy and (not record.is_exposed or record.witness is not None):
+        if keep_copy:
             handle = self.handles.pop(record)
-            self.downloads[record] = Download(handle, None, 0.0, _version_of(record))
+            self.downloads[record] = Download(handle, None, 0.0)
             self.downloaded_bytes += record.nbytes
             self.pool.away -= record.nbytes
         else:
@@ -139,10 +134,6 @@ class Swapper:
         for record in [*self.downloads, *self.uploads]:
             self.discard(record)
         self.handles.clear()
-
-
-def _version_of(record: StorageRecord) -> int | None:
-    return None if record.witness is None else torch_private.version_of(record.witness)
 
 
 def bytes_in(storage: UntypedStorage) -> Tensor:

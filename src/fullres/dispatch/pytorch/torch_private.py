@@ -514,18 +514,6 @@ def base_of(tensor: Tensor) -> Tensor | None:
         return tensor._base
 
 
-def version_witness(tensor: Tensor) -> Tensor:
-    """Return a tensor without memory, whose version rises whenever that of `tensor` does."""
-    with below_the_mode(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
-        witness = tensor.detach()
-        witness.data = tensor.new_empty(0)
-    return witness
-
-
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
-
-
 def holders_of(tensor: Tensor) -> int:
     """Return how many views and other C++ objects hold a tensor."""
     return tensor._use_count() - 1  # type: ignore[attr-defined]

@@ -42,7 +42,7 @@ class StorageRecord:
     __slots__ = (
         "activation", "born_in", "borrows", "busy", "counted", "dtype", "held", "is_exposed",
         "is_lasting", "is_virtual", "is_weight", "key", "nbytes", "node", "position", "state",
-        "stays", "storage", "used", "view", "witness",
+        "stays", "storage", "used", "view",
     )  # fmt: skip
 
     def __init__(self, key: int, storage: "ref[UntypedStorage]", activation: bool) -> None:
@@ -63,7 +63,6 @@ class StorageRecord:
         self.stays = False  # at its address, in case a pointer from before the budget is on it
         self.is_weight = False  # whether it has been seen as a `Parameter`
         self.is_lasting = False  # whether it is streamed, as a weight or an optimiser's buffer
-        self.witness: Tensor | None = None  # Its version counts the writes to an exposed weight.
 
     def move_to(self, state: State, node: Node | None = None) -> None:
         """Change the state. A lazy storage takes the node that holds its values from now on."""

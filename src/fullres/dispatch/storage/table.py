@@ -83,6 +83,7 @@ class StorageTable:
         self.lasting_bytes = self.lasting_resident = 0  # of the state that is being streamed
         self.highest = 0  # the most resident bytes, since someone last set this to zero
         self.is_unwatched = False  # while the budget's own thread passes no dispatch mode
+        self.has_earlier_threads = False  # whose ops no dispatch mode sees
         self.position = 0  # the bytes that ops have computed so far, by which storages age
         self.moment = 0  # grows before the engine reads nodes, when the program may have run
         # The resident storages, the least recently used first. State is all that is no activation:
@@ -105,8 +106,6 @@ class StorageTable:
             weight = torch_private.base_of(tensor) if type(tensor) is Tensor else tensor
             if weight is not None and issubclass(type(weight), Parameter):
                 record.is_weight = True
-                if record.is_exposed and not weight.is_inference():
-                    record.witness = torch_private.version_witness(weight)
         return record
 
     def virtual_records(self) -> list[StorageRecord]:
