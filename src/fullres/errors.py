@@ -1,5 +1,7 @@
 """The errors that need no PyTorch. `BudgetError` does, and lives in `memory.oom`."""
 
+CLOSED_PIPE = 141  # the exit status, as a shell reports SIGPIPE
+
 
 class FullresError(Exception):
     """Base class of every error that fullres raises."""

@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -33,6 +36,17 @@ def test_both_runs_train_and_agree(tmp_path, capfd):
     assert losses[2] < losses[0]
     assert float(re.search(r"(\S+)  plain PyTorch itself", out)[1]) < 1e-2
     assert not list((tmp_path / "spill").iterdir())
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe as EINVAL")
+def test_a_pipe_that_closes_during_training_ends_it_quietly(tmp_path):
+    Image.fromarray(image.generate(64, 64)).save(tmp_path / "small.png")
+    command = [sys.executable, "-m", "fullres", "demo", tmp_path / "small.png"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as demo:
+        next(line for line in demo.stdout if b"with a budget" in line)
+        demo.stdout.close()
+        assert (demo.stderr.read(), demo.wait()) == (b"", 141)
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK"])

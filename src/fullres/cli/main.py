@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from ..errors import FullresError
+from ..errors import CLOSED_PIPE, FullresError
 from ..version import __version__
 
 # Each module has `add_arguments(parser)` and `main(args) -> int`. All are imported to build the
@@ -22,7 +22,6 @@ _SUBCOMMANDS = {
     "explain": ("..tools.explain.cli", "Say what ran out in an out-of-memory log, and what to do."),
 }
 _BAD_INPUT = 2  # as argparse and python have it
-_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.flush()
     except BrokenPipeError:
         _discard_unwritten()
-        return _CLOSED_PIPE
+        return CLOSED_PIPE
 
 
 def _discard_unwritten() -> None:

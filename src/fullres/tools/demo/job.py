@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...errors import CLOSED_PIPE
+
 CROP = 128
 """The side of the corner on which float64 gradients are compared."""
 EXACT = 1e-8
@@ -55,6 +57,8 @@ def perform(job: DemoJob) -> DemoResult | Crash:
     status = subprocess.run(command, stdin=subprocess.DEVNULL).returncode
     if status == 0:
         return pickle.loads(answer.read_bytes())
+    if status == CLOSED_PIPE:
+        raise BrokenPipeError
     if status == -9:
         return Crash("the system killed it, as it does when memory runs out")
     return Crash(f"its process ended with status {status}")

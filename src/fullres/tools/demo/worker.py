@@ -1,5 +1,6 @@
 """Trains and measures one run of the demo. `job.perform` starts this as a program."""
 
+import os
 import pickle
 import sys
 import time
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ...api import budget, show_progress
 from ...devices.registry import parse_device
-from ...errors import FullresError
+from ...errors import CLOSED_PIPE, FullresError
 from ...launch.progress import progress_line
 from ...sizes import format_size
 from .job import CROP, Crash, DemoJob, DemoResult, relative_difference
@@ -140,3 +141,5 @@ if __name__ == "__main__":
         answer.write_bytes(pickle.dumps(measure(pickle.loads(order.read_bytes()))))
     except KeyboardInterrupt:  # the parent has it too
         sys.exit(1)
+    except BrokenPipeError:
+        os._exit(CLOSED_PIPE)  # without a last flush, which would complain
