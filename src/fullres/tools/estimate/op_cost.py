@@ -9,8 +9,8 @@ from ...dispatch.calls.op_info import OpCall, OpInfo, map_tensors
 from ...ir.node import Node
 from ...ops.registry import RuleContext, Unsupported, empty_argument
 
-# Their rules keep one channel, or one head, of one sample whole.
-_BY_CHANNEL = ("roi_align", "_roi_align", "grid_sampler", "adaptive_max_pool", "_scaled_dot")
+# Their rules keep one channel of one sample whole.
+_BY_CHANNEL = ("roi_align", "_roi_align", "grid_sampler", "adaptive_max_pool")
 _CHEAP = ("upsample", "batch_norm", "group_norm", "layer_norm", "max_pool", "pad", "softmax")
 _LONGEST_DRAW = 1 << 31  # elements on a CPU, and bytes on a GPU: see `random_ops`
 
