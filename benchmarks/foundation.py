@@ -1,4 +1,4 @@
-"""Runs the guides' SAM, DINOv2, VAE and upscaler in a small GPU's memory, beside other remedies."""
+"""Runs the guides' SAM, DINOv2, VAE and upscaler in a small GPU's memory, beside other tools."""
 
 import argparse
 import gc

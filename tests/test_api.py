@@ -76,7 +76,7 @@ def test_work_that_fits_is_left_alone():
     assert "nothing was tiled or spilled" in str(run.report())
 
 
-def test_the_report_names_what_ran_whole():
+def test_the_report_names_what_ran_untiled():
     with fullres.budget("1GiB", device="cpu", tile="1KiB") as run:
         (torch.ones(2000) * 2).sort()
     report = json.loads(json.dumps(run.report().to_json()))

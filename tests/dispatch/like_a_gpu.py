@@ -13,7 +13,7 @@ from fullres.memory.tiers.host import Host
 from fullres.sizes import KIB, MIB
 
 SHAPE = 2, 4, 40, 52  # 130 KiB in float64
-BUSES = {"swap": 1e13, "both": 1e9, "recompute": 1e5}  # bytes per second
+LINKS = {"swap": 1e13, "both": 1e9, "recompute": 1e5}  # bytes per second
 
 
 @pytest.fixture
@@ -22,20 +22,22 @@ def offloading(monkeypatch):
     on_cpu = CpuBackend.open
 
     @contextmanager
-    def budget(bus, room=1200 * KIB):
+    def budget(link, room=1200 * KIB):
         streams = LateStreams()
-        streams.rates = lambda: (BUSES[bus], 1e15)
+        streams.rates = lambda: (LINKS[link], 1e15)
 
         def like_a_gpu(*args):
             backend = on_cpu(*args)
             backend.is_asynchronous = backend.probe.is_capped = True
             probe = backend.probe
             probe.used = probe.trim = probe.peak = lambda: 0  # so that only tensors count
-            backend.below = make_late(Host(streams, backend.disk, 16 * MIB, 1 << 30))
+            backend.backing_store = make_late(Host(streams, backend.disk, 16 * MIB, 1 << 30))
             backend.flops_per_second = lambda dtype: 1e10
             backend.bytes_per_second = lambda: 1e10
             backend.launch_seconds = lambda: 1e-12
-            backend.continue_from = lambda earlier: setattr(backend, "below", earlier.below)
+            backend.continue_from = lambda earlier: setattr(
+                backend, "backing_store", earlier.backing_store
+            )
             backend.tile_size = lambda limit: 64 * KIB
             return backend
 
@@ -46,10 +48,10 @@ def offloading(monkeypatch):
             slack = pool._slack
             pool._slack += pool.capacity - room
             try:
-                yield engine().router.offloader
+                yield engine().policy.evictor
             finally:
                 pool._slack = slack
-        # A tensor may die during its download, since nobody will read the copy.
+        # A tensor may die during its D2H copy, since nobody will read the copy.
         assert set(streams.faults) <= {"a device buffer was freed under a copy"}
 
     return budget

@@ -77,7 +77,7 @@ def test_what_was_made_meanwhile_can_spill():
         loss = trainer.forward(x).mean()
         assert not engine().storages.activations
         with Session.current.working("a test") as ours:
-            ours.router.enter_pressure()
+            ours.policy.enter_pressure()
         assert len(engine().storages.activations) >= 4
         loss.register_hook(lambda _: seen.append(is_aside()))
         loss.backward()

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from dispatch.like_a_gpu import BUSES, SHAPE
+from dispatch.like_a_gpu import LINKS, SHAPE
 from harness import CLOSE, engine, randn
 from torch import nn
 
@@ -64,30 +64,30 @@ def results(model):
     return [*model.state_dict().values(), *[p.grad for p in model.parameters()]]
 
 
-def compare(offloading, bus, program):
+def compare(offloading, link, program):
     """Return the number of steps that followed a plan, after checking values and memory."""
     plain = Network()
     model = copy.deepcopy(plain)
     torch.manual_seed(1)
     program(plain, torch.optim.SGD(plain.parameters(), 0.1, 0.9))
     torch.manual_seed(1)
-    with offloading(bus, ROOM):
+    with offloading(link, ROOM):
         program(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
         followed = engine().steps.followed_steps
     torch.testing.assert_close(results(model), results(plain), **CLOSE)
     return followed
 
 
-@pytest.mark.parametrize("bus", BUSES)
-def test_the_second_step_follows_a_plan_and_evicts_nothing_unplanned(offloading, bus):
+@pytest.mark.parametrize("link", LINKS)
+def test_the_second_step_follows_a_plan_and_evicts_nothing_unplanned(offloading, link):
     def program(model, optimizer):
         for _ in range(3):
             step(model, optimizer, randn(*SHAPE))
             if engine_is_there():
-                counts.append((engine().router.offloader.evictions, engine().step_peak()))
+                counts.append((engine().policy.evictor.evictions, engine().step_peak()))
 
     counts = []
-    assert compare(offloading, bus, program) == 2
+    assert compare(offloading, link, program) == 2
     assert 0 < counts[0][0] == counts[2][0]
     assert counts[2][1] <= 1.03 * ROOM
 
@@ -106,7 +106,7 @@ def test_a_mismatch_at_every_position_is_exact(offloading, detour):
             for arguments in [(), (), (at, DETOURS[detour])]:
                 step(model, optimizer, randn(*SHAPE), *arguments)
 
-    assert compare(offloading, [*BUSES][len(detour) % 3], program) >= 4
+    assert compare(offloading, [*LINKS][len(detour) % 3], program) >= 4
 
 
 def test_new_sizes_and_validation_keep_the_plan(offloading):
@@ -172,12 +172,12 @@ def test_a_step_that_only_begins_like_a_known_one_is_traced(offloading):
 def test_a_plan_reaches_the_small_layers_before_a_late_large_one(offloading):
     layers = [layer for _ in range(40) for layer in (nn.Conv2d(4, 4, 1), nn.Tanh())]
     model = nn.Sequential(*layers, nn.Conv2d(4, 68, 1)).double()
-    with offloading("both", 2 * ROOM) as offloader:
+    with offloading("both", 2 * ROOM) as evictor:
         evictions = []
         for _ in range(2):
             model.zero_grad()
             model(randn(1, 4, 40, 52)).sum().backward()
-            evictions.append(offloader.evictions)
+            evictions.append(evictor.evictions)
         assert engine().steps.followed_steps == 1
     assert 0 < evictions[0] == evictions[1]
 

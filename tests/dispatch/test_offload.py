@@ -9,7 +9,7 @@ from weakref import WeakSet
 import pytest
 import torch
 import torch.nn.functional as F
-from dispatch.like_a_gpu import BUSES, SHAPE
+from dispatch.like_a_gpu import LINKS, SHAPE
 from harness import CLOSE, engine, randn
 from torch import nn
 
@@ -66,23 +66,23 @@ def push_out(tensor, state):
     return filling
 
 
-@pytest.mark.parametrize("bus", BUSES)
-def test_training_gives_the_same_bits(offloading, bus):
+@pytest.mark.parametrize("link", LINKS)
+def test_training_gives_the_same_bits(offloading, link):
     model, inputs = network(), [randn(2, 4, side, 52) for side in (40, 40, 44)]
     want = train(copy.deepcopy(model), inputs)
-    with offloading(bus, 1600 * KIB) as offloader:
+    with offloading(link, 1600 * KIB) as evictor:
         got = train(model, inputs)
         assert not engine().executor.timers.computing  # nothing ran in tiles
     torch.testing.assert_close(got, want, rtol=0, atol=0)
-    assert offloader.pool.fetched
-    assert bool(offloader.remat.recomputed_bytes) == (bus != "swap")
+    assert evictor.pool.fetched
+    assert bool(evictor.remat.recomputed_bytes) == (link != "swap")
 
 
-@pytest.mark.parametrize("bus", BUSES)
-def test_only_tensors_that_are_too_large_are_tiled(offloading, bus):
+@pytest.mark.parametrize("link", LINKS)
+def test_only_tensors_that_are_too_large_are_tiled(offloading, link):
     model, inputs = network_with_a_large_middle(), [randn(*SHAPE)] * 2
     want = train(copy.deepcopy(model), inputs)
-    with offloading(bus, 1600 * KIB):
+    with offloading(link, 1600 * KIB):
         got = train(model, inputs)
         tiled = engine().observer.op_stats.tiled_by_op()
     torch.testing.assert_close(got, want, **CLOSE | {"atol": 1e-6})
@@ -94,8 +94,8 @@ def test_only_tensors_that_are_too_large_are_tiled(offloading, bus):
 def test_a_stalled_step_is_exact_while_more_tiles_are_tried(offloading):
     model, x = network_with_a_large_middle(), randn(2, 4, 52, 52)
     want, gelus = train(copy.deepcopy(model), [x]), []
-    with offloading("both", 1600 * KIB) as offloader:
-        offloader.clock.lap = lambda: Lap(stalled=1.0)
+    with offloading("both", 1600 * KIB) as evictor:
+        evictor.clock.lap = lambda: Lap(stalled=1.0)
         for _ in range(5):
             torch.testing.assert_close(
                 train(copy.deepcopy(model), [x]), want, **CLOSE | {"atol": 1e-6}
@@ -112,28 +112,28 @@ def test_no_timestamp_is_left_for_the_garbage_collector_of_a_forked_child(offloa
         return stamp
 
     with offloading("both", 1600 * KIB):
-        router = engine().router
-        router.autotuner._timestamp = timestamp
+        policy = engine().policy
+        policy.autotuner._timestamp = timestamp
         train(network_with_a_large_middle(), [randn(*SHAPE)] * 2)
         assert stamps
     assert not stamps
 
 
 def test_a_step_that_fits_moves_nothing(offloading):
-    with offloading("both", 20 * MIB) as offloader:
+    with offloading("both", 20 * MIB) as evictor:
         train(network(), [randn(*SHAPE)] * 2)
-    assert offloader.pool.spilled == offloader.remat.recomputed_bytes == 0
+    assert evictor.pool.spilled == evictor.remat.recomputed_bytes == 0
 
 
 def test_a_step_pays_for_the_missing_bytes_only(offloading, monkeypatch):
     monkeypatch.setattr(step_cache, "_MARGINS", ())  # which are for a real allocator
 
     def moved(room):
-        with offloading("swap", room) as offloader:
+        with offloading("swap", room) as evictor:
             train(model, [x])
-            before, peak = offloader.pool.spilled, engine().observer.plain_peak
+            before, peak = evictor.pool.spilled, engine().observer.plain_peak
             train(model, [x])
-            return offloader.pool.spilled - before, peak
+            return evictor.pool.spilled - before, peak
 
     model, x = network(8), randn(*SHAPE)
     _, peak = moved(20 * MIB)
@@ -196,10 +196,10 @@ def test_a_random_op_that_is_refused_after_its_draw_does_not_draw_twice(offloadi
 def test_a_download_does_not_outlive_the_memory_that_it_reads(offloading):
     want = randn(*SHAPE)
     torch.manual_seed(0)
-    with offloading("swap") as offloader:
+    with offloading("swap") as evictor:
         x = randn(*SHAPE)
         with torch_private.below_the_mode():
-            offloader.swapper.start_download(record := engine().storages.find(x), 0.0)
+            evictor.swapper.start_d2h(record := engine().storages.find(x), 0.0)
             engine().storages.make_lazy(record, spill=False)
         x.sum()
         push_out(x, State.SWAPPED)
@@ -241,10 +241,10 @@ def test_a_replay_has_the_settings_of_its_call(offloading):
         del filling
 
 
-@pytest.mark.parametrize(("bus", "state"), [("swap", State.SWAPPED), ("recompute", State.DROPPED)])
-def test_an_evicted_tensor_is_saved_and_outlives_the_budget(offloading, bus, state):
+@pytest.mark.parametrize(("link", "state"), [("swap", State.SWAPPED), ("recompute", State.DROPPED)])
+def test_an_evicted_tensor_is_saved_and_outlives_the_budget(offloading, link, state):
     file = io.BytesIO()
-    with offloading(bus):
+    with offloading(link):
         x = randn(*SHAPE)
         y, z = x.exp(), x.sin()
         push_out(y, state)
@@ -289,7 +289,7 @@ def random_program(seed):
 @pytest.mark.parametrize("seed", range(9))
 def test_random_programs_are_exact(offloading, seed):
     want = random_program(seed)
-    with offloading([*BUSES][seed % 3], (1200 + 200 * (seed % 4)) * KIB) as offloader:
+    with offloading([*LINKS][seed % 3], (1200 + 200 * (seed % 4)) * KIB) as evictor:
         got = random_program(seed)
     torch.testing.assert_close(got, want, rtol=1e-8, atol=1e-7)
-    assert offloader.pool.spilled
+    assert evictor.pool.spilled

@@ -92,17 +92,17 @@ def test_an_optimiser_equals_plain_pytorch(offloading, name):
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW, fused", "AdamW, single", "RMSprop"])
 def test_state_crosses_once_each_way_and_ahead_of_need(offloading, name, monkeypatch):
-    with offloading("both", 3 * WEIGHTS) as offloader:
+    with offloading("both", 3 * WEIGHTS) as evictor:
         model = network()
         optimiser = OPTIMISERS[name](model.parameters(), 0.01)
         train(model, optimiser, 4)
         optimiser.zero_grad()
         backward(model)
-        late, swapper = [], offloader.swapper
+        late, swapper = [], evictor.swapper
         swap_in = swapper.swap_in
 
         def note(record, keep_copy):
-            late.append(record not in swapper.uploads)
+            late.append(record not in swapper.h2d_copies)
             swap_in(record, keep_copy)
 
         monkeypatch.setattr(swapper, "swap_in", note)
@@ -157,16 +157,16 @@ def test_inference_fetches_only_what_is_missing_and_writes_nothing_back(offloadi
 
 
 def test_an_average_that_is_rebound_is_fetched_ahead_of_need(offloading):
-    with offloading("both", 2 * WEIGHTS) as offloader:
+    with offloading("both", 2 * WEIGHTS) as evictor:
         model = network()
         optimiser = optim.SGD(model.parameters(), 0.01, foreach=True)
         averages = [p.detach().clone() for p in model.parameters() for _ in range(2)]
         for _ in range(4):
             train(model, optimiser, 1)
-            before = offloader.evictions, engine().pool.fetched
+            before = evictor.evictions, engine().pool.fetched
             for place, average in enumerate(averages):
                 averages[place] = 0.9 * average
-        assert offloader.evictions == before[0]
+        assert evictor.evictions == before[0]
         assert WEIGHTS < engine().pool.fetched - before[1] < 3 * WEIGHTS
 
 
@@ -194,14 +194,15 @@ def test_a_write_from_an_earlier_thread_is_not_lost(offloading, when):
     with ThreadPoolExecutor(1) as earlier:
         jobs, done = queue.Queue(), queue.Queue()
         earlier.submit(lambda: done.put(jobs.get(timeout=60).fill_(3)))
-        with offloading("both", 2 * WEIGHTS) as offloader, torch.no_grad():
+        with offloading("both", 2 * WEIGHTS) as evictor, torch.no_grad():
             model(x), model(x), weight.sum()
             record = engine().storages.find(weight)
             if when == "during its copy":
-                offloader.start_download(record)
+                evictor.start_d2h(record)
+                evictor.swapper.d2h_copies[record].wait()
             jobs.put(weight.data)
             done.get(timeout=60)
-            offloader.swap_out(record)
+            evictor.swap_out(record)
             assert weight.eq(3).all()
 
 

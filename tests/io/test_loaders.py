@@ -15,7 +15,7 @@ from images import Slides, augmented, pixels, save_tiff, with_sum
 from torch.utils.data import DataLoader
 
 import fullres
-from fullres.dispatch.files import standby
+from fullres.dispatch.files import unbounded
 
 METHODS = [
     pytest.param(name, marks=[pytest.mark.slow] * (name == "spawn"))
@@ -65,7 +65,7 @@ def test_statistics_and_resizing_leave_it_in_the_file(slide, method, budget):
         (got,) = DataLoader(
             Slides([slide[0]]), num_workers=1, multiprocessing_context=method, collate_fn=normalised
         )
-        assert standby.record_of(got) or is_virtual(got)
+        assert unbounded.record_of(got) or is_virtual(got)
         torch.testing.assert_close(got[..., :99, :], want[..., :99, :])
 
 
@@ -233,7 +233,7 @@ def through_numpy(image):
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_a_step_that_reads_all_pixels_is_named_once(slide, monkeypatch):
-    monkeypatch.setattr(standby, "_LARGE", 1 << 20)
+    monkeypatch.setattr(unbounded, "_LARGE", 1 << 20)
     monkeypatch.setattr("fullres.compat.loaders._said", [])
     data = Transformed(slide[0], through_numpy, 4)
     loader = DataLoader(data, num_workers=2, multiprocessing_context="fork")

@@ -12,7 +12,7 @@ from images import assert_same, pixels, save_tiff
 from torch.nn import functional as F
 
 import fullres
-from fullres.dispatch.files import standby
+from fullres.dispatch.files import unbounded
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +24,9 @@ def slide(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr("fullres.io.reading._SMALL", 0)
-    monkeypatch.setattr(standby, "TILE", 1 << 16)
-    monkeypatch.setattr(standby, "_LARGE", 0)
-    monkeypatch.setattr(standby, "engines", {})
+    monkeypatch.setattr(unbounded, "TILE", 1 << 16)
+    monkeypatch.setattr(unbounded, "_LARGE", 0)
+    monkeypatch.setattr(unbounded, "engines", {})
 
 
 def saved(x):
@@ -90,7 +90,7 @@ def test_it_behaves_as_a_tensor_in_memory(slide, name, where):
             image = fullres.imread(slide[0])[None][0]
     else:
         image = fullres.imread(slide[0])
-    assert standby.record_of(image)
+    assert unbounded.record_of(image)
     if where == "inside":
         with tiled("64KiB"):
             got = USES[name](image)
@@ -127,7 +127,7 @@ def test_a_result_keeps_the_weights_that_made_it(slide):
     want = layer(torch.tensor(slide[1]).permute(2, 0, 1).double())
     with tiled("64KiB"):
         got = layer(fullres.imread(slide[0]).permute(2, 0, 1).double())
-    assert standby.record_of(got)
+    assert unbounded.record_of(got)
     layer.weight.zero_()
     torch.testing.assert_close(got, want, **CLOSE)
 
@@ -144,7 +144,7 @@ def test_a_graph_that_outlives_the_budget_gets_its_values(slide):
 def test_it_is_written_without_a_budget(tmp_path, slide):
     image = fullres.imread(slide[0])
     fullres.imwrite(tmp_path / "a.npy", image.flip(1))
-    assert standby.record_of(image)
+    assert unbounded.record_of(image)
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), slide[1][:, ::-1])
 
 
@@ -158,7 +158,7 @@ def test_noise_is_lazy_and_leaves_the_same_random_stream(slide, monkeypatch, dty
 
     monkeypatch.setattr("fullres.dispatch.files.noise._SHORTEST_RUN", 1 << 14)
     want, got = draws(torch.tensor(slide[1])), draws(fullres.imread(slide[0]))
-    assert all(map(standby.record_of, got[:3]))
+    assert all(map(unbounded.record_of, got[:3]))
     assert [each.stride() for each in got] == [each.stride() for each in want]
     assert torch.equal(got[0][1:3, 2:200, 1:3], want[0][1:3, 2:200, 1:3])
     assert all(map(torch.equal, got, want))
@@ -166,6 +166,6 @@ def test_noise_is_lazy_and_leaves_the_same_random_stream(slide, monkeypatch, dty
 
 def test_a_subclass_stays_in_the_file_and_equals_its_type(slide):
     half = fullres.imread(slide[0]).as_subclass(Subclass) / 2
-    assert standby.record_of(half)
+    assert unbounded.record_of(half)
     assert {Subclass: "found"}[type(half)] == "found"
     assert type(half.sum()) is type(pickle.loads(pickle.dumps(half))) is Subclass

@@ -34,8 +34,8 @@ def small_regions(monkeypatch, request):
     monkeypatch.setattr("fullres.planner.regions._MOST_TILES", 2)
     most = 1 << 40 if request.param == "one tile" else 0
     monkeypatch.setattr("fullres.runtime.executor.region_bytes", lambda costs: most)
-    monkeypatch.setattr("fullres.dispatch.files.standby.TILE", 1 << 14)  # for the host's ops
-    monkeypatch.setattr("fullres.dispatch.files.standby.engines", {})
+    monkeypatch.setattr("fullres.dispatch.files.unbounded.TILE", 1 << 14)  # for the host's ops
+    monkeypatch.setattr("fullres.dispatch.files.unbounded.engines", {})
     monkeypatch.setattr(Regions, "_each", listing)
     return regions
 

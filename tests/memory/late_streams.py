@@ -3,7 +3,7 @@
 Kernels run at once. A copy has three moments, each put off until something forces it:
 
     run        the device's side of it happens, because the kernels' stream waits for it
-    delivered  a download's bytes reach the slab, because an upload or the host waits for it
+    delivered  a D2H copy's bytes reach the slab, because an H2D copy or the host waits for it
     seen       the host knows that it is over
 
 A copy does not keep its device buffer alive. Whatever a card would corrupt is corrupted here, and
@@ -53,18 +53,18 @@ def unseen(clock):
 
 
 class Copy:
-    def __init__(self, stream, buffer, slab, is_upload, faults):
-        self.slab, self.is_upload, self.faults = slab, is_upload, faults
+    def __init__(self, stream, buffer, slab, is_h2d, faults):
+        self.slab, self.is_h2d, self.faults = slab, is_h2d, faults
         self.storage, self.offset = weakref.ref(storage_of(buffer)), buffer.storage_offset()
         self.earlier, self.ordered = dict(stream.clock), stream.after_kernels
         self.data, self.delivered = None, False
-        if is_upload:
+        if is_h2d:
             buffer.fill_(POISON)
 
     def run(self):
         if self.data is not None:
             return
-        if self.is_upload:
+        if self.is_h2d:
             for copy in unseen(self.earlier):
                 if not copy.delivered:
                     copy.deliver()
@@ -75,13 +75,13 @@ class Copy:
             self.faults.append("a copy overtook the kernels")
         else:
             buffer.set_(storage, self.offset, self.slab.shape, (1,))
-        self.data = (self.slab if self.is_upload else buffer).clone()
-        if self.is_upload:
+        self.data = (self.slab if self.is_h2d else buffer).clone()
+        if self.is_h2d:
             buffer.copy_(self.data)
 
     def deliver(self):
         self.run()
-        if not self.is_upload and not self.delivered:
+        if not self.is_h2d and not self.delivered:
             self.slab.copy_(self.data)
         self.delivered = True
 
@@ -128,9 +128,9 @@ class LateStreams:
                         copy.run()
 
     def copy(self, stream, destination, source):
-        is_upload = stream is self.up
-        buffer, slab = (destination, source) if is_upload else (source, destination)
-        stream.copies.append(Copy(stream, buffer, slab, is_upload, self.faults))
+        is_h2d = stream is self.up
+        buffer, slab = (destination, source) if is_h2d else (source, destination)
+        stream.copies.append(Copy(stream, buffer, slab, is_h2d, self.faults))
         stream.clock[stream] = len(stream.copies)
 
     def rates(self):

@@ -23,7 +23,7 @@ from fullres.memory.tiers.spill_dir import SpillDir
 from fullres.ops.aten.convolution import ConvFprop, ConvWgrad
 from fullres.sizes import KIB, MIB, Size
 
-WAITS = {"_after_kernels", "_after_download", "_until_copied", "wait", "synchronize"}
+WAITS = {"_after_kernels", "_after_d2h", "_until_copied", "wait", "synchronize"}
 HOST_TREE = ast.parse(inspect.getsource(host_module))
 
 
@@ -55,7 +55,7 @@ def three_tiers(monkeypatch):
     def install(streams, limit, kind=Host):
         def cpu(*args):
             backend = two_tiers(*args)
-            backend.below = make_late(kind(streams, backend.disk, limit, 1 << 30))
+            backend.backing_store = make_late(kind(streams, backend.disk, limit, 1 << 30))
             backend.flops_per_second = lambda dtype: 1.0  # so that recomputing never pays
             return backend
 
@@ -173,7 +173,7 @@ def test_training_is_exact(three_tiers, limit, seed):
     three_tiers(streams, limit)
     pool = check_training(rng.choice([0, 20, 60]) * KIB, 1 + (seed == 1), rng.choice([28, 32, 38]))
     assert pool.fetched
-    assert pool.below.disk.written or limit > MIB
+    assert pool.backing_store.disk.written or limit > MIB
     assert streams.idle
     assert not streams.faults
 

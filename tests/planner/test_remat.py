@@ -41,7 +41,7 @@ def test_optimiser_state_makes_way_for_activations_and_weights_do_not():
         return model.state_dict(), optimiser.state_dict()["state"]
 
     def evict_what_rests(weights, state):
-        storages, now = engine().storages, next(engine().pool.clock)
+        storages, now = engine().storages, next(engine().pool.ticks)
         with torch_private.below_the_mode():
             while storages.evict(now, 0):
                 pass

@@ -25,7 +25,7 @@ def test_a_step_at_a_new_size_is_foreseen_from_its_first_op(size):
 def test_large_tensors_stay_whole_only_if_no_op_needs_tiles(per_op, is_whole):
     history = StepHistory()
     run_step(history, GIB, 3 * GIB, per_op)
-    assert (history.largest_whole(3 * GIB) >= GIB) == is_whole
+    assert (history.largest_untiled(3 * GIB) >= GIB) == is_whole
 
 
 @pytest.mark.parametrize(("per_op", "is_whole"), [(2, True), (5, False)])
@@ -33,13 +33,13 @@ def test_only_a_step_in_tiles_takes_more_of_them_when_asked(per_op, is_whole):
     history = StepHistory()
     run_step(history, GIB, 5 * GIB, per_op)
     history.tiles_more = True
-    assert (history.largest_whole(5 * GIB) >= 3 * GIB // 4) == is_whole
+    assert (history.largest_untiled(5 * GIB) >= 3 * GIB // 4) == is_whole
     history.tiles_more = False
-    assert history.largest_whole(5 * GIB) >= 3 * GIB // 4
+    assert history.largest_untiled(5 * GIB) >= 3 * GIB // 4
 
 
 def test_a_larger_input_changes_to_tiles_at_its_first_op():
     history = StepHistory()
     run_step(history, GIB, 3 * GIB)
     history.add_forward(GIB * 5 // 4, 100)
-    assert history.largest_whole(3 * GIB) < GIB
+    assert history.largest_untiled(3 * GIB) < GIB

@@ -75,7 +75,7 @@ def highest_use(trace, plan):
                 sources[storage] = reads - made
             if move in (Move.DROP, Move.SWAP_OUT):
                 away.add(storage)
-            elif move is Move.UPLOAD:
+            elif move is Move.H2D:
                 coming.add(storage)
             elif move is Move.RESTORE:
                 assert away.isdisjoint(sources.get(storage, ()))

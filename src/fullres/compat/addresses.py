@@ -17,7 +17,7 @@ from weakref import WeakSet
 
 from torch import Tensor, UntypedStorage
 
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.offload.swap import bytes_in
 from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
@@ -76,7 +76,7 @@ def lend(session: Session, what: str, tensors: Sequence[Tensor]) -> None:
     """Add tensors to the loan that is under way. The borrower may write to them."""
     assert _loan.holds is not None
     with session.working(what) as engine:
-        standby.adopt(tensors, engine)
+        unbounded.adopt(tensors, engine)
         for record in _loan.holds.enter_context(engine.materializer.exposed(tensors)):
             engine.storages.copy_on_write(record)
 
@@ -88,7 +88,7 @@ def _of_tensor(session: Session, pinning: Any, tensor: Tensor) -> int:
         if number := _number(session, storage_of(tensor)):
             return number + int(tensor.storage_offset()) * tensor.itemsize
         return _true_address(tensor)
-    if _loan.holds is None or standby.record_of(tensor):
+    if _loan.holds is None or unbounded.record_of(tensor):
         return pinning(tensor)
     lend(session, "a kernel", [tensor])
     return _true_address(tensor)

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from torch import UntypedStorage
 
 from ..dispatch.engine.live_tensors import live_tensors
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.files.handover import Handover
 from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
@@ -40,7 +40,7 @@ class _ForkHooks:
         engine = self.session.engine
         if engine is None or not engine.backend.is_host:
             self.snapshot = None
-            with standby.in_use():
+            with unbounded.in_use():
                 self.handover = Handover(None, retype=True)
         elif self.session.idle_engine() is not None:
             self.snapshot = self.snapshot or ForkSnapshot(engine.materializer)

@@ -24,7 +24,7 @@ from torch.utils.data import get_worker_info
 
 from ..diagnostics.source_location import locate_op
 from ..dispatch.execute import quantile
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.files.file_tensor import FileTensor, as_file_tensor, as_plain, read_whole, with_type
 from ..dispatch.files.graph_copy import is_intact, portable, reads_a_file, stored_inputs
 from ..dispatch.pytorch import torch_private
@@ -46,11 +46,11 @@ _said: list[SourceLocation] = []
 def lazy_tensor(node: Node, strides: Shape) -> Tensor:
     """Return a tensor on the host with the values of a node that belongs to no engine."""
     _install()
-    is_watched = standby.is_watched()
+    is_watched = unbounded.is_watched()
     if is_watched:
         torch.empty(0, device="cpu")  # A budget chooses its device at an op.
-    with standby.in_use():
-        storages = standby.engine_for(torch.device("cpu")).storages
+    with unbounded.in_use():
+        storages = unbounded.engine_for(torch.device("cpu")).storages
         tensor = storages.new_virtual(node, Layout(node.shape, strides, node.dtype), True)
     if not is_watched:
         # The modes of `estimate` and `verify` must see every op, as on any tensor in memory.
@@ -58,7 +58,7 @@ def lazy_tensor(node: Node, strides: Shape) -> Tensor:
         return read_whole(tensor) if is_observed else as_file_tensor(tensor)
     if (session := Session.current) and session.idle_engine():
         with session.working("imread") as engine:
-            standby.adopt([tensor], engine)
+            unbounded.adopt([tensor], engine)
     return tensor
 
 
@@ -72,14 +72,14 @@ def _install() -> None:
     collators[Tensor] = getattr(module, name)
     ForkingPickler.register(Tensor, _reduce)
     ForkingPickler.reducer_override = _reduce_first  # type: ignore[method-assign, assignment]
-    standby.before_a_whole_read.append(_note_whole_read)
+    unbounded.before_a_whole_read.append(_note_whole_read)
 
 
 def _collate(original: Callable[..., Tensor], batch: list[Tensor], **options: Any) -> Tensor:
     """Compute a small batch of patches here, on the worker's core, and leave any other lazy."""
     if any(isinstance(sample, FileTensor) for sample in batch):
         sizes = [sample.nbytes for sample in batch]
-        if max(sizes) > standby.TILE or sum(sizes) > standby.share or not get_worker_info():
+        if max(sizes) > unbounded.TILE or sum(sizes) > unbounded.share or not get_worker_info():
             return torch.stack(batch)
         batch = list(map(_computed, batch))
     return original(batch, **options)
@@ -88,7 +88,7 @@ def _collate(original: Callable[..., Tensor], batch: list[Tensor], **options: An
 def _computed(sample: Tensor) -> Tensor:
     if not isinstance(sample, FileTensor):
         return sample
-    values = standby.exposed(as_plain(sample), "__reduce_ex__")
+    values = unbounded.exposed(as_plain(sample), "__reduce_ex__")
     return with_type(values, getattr(sample, "own_type", Tensor), vars(sample))
 
 
@@ -124,7 +124,7 @@ def _reduce_first(pickler: Any, item: Any) -> Any:
 
 def _reduce(tensor: Tensor) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     try:
-        is_patch = tensor.numel() * tensor.itemsize <= standby.TILE and get_worker_info()
+        is_patch = tensor.numel() * tensor.itemsize <= unbounded.TILE and get_worker_info()
         may_wait = tensor.is_cpu and not tensor.requires_grad and not is_patch
         node = _portable_node(tensor) if may_wait else None
         if node is not None:
@@ -132,15 +132,15 @@ def _reduce(tensor: Tensor) -> tuple[Callable[..., Any], tuple[Any, ...]]:
             return _rebuild, (_describe(node), strides)
     except (Unsupported, pickle.PicklingError, TypeError):  # Then its values must travel.
         pass
-    if isinstance(tensor, FileTensor) or standby.record_of(tensor):
-        tensor = standby.exposed(as_plain(tensor), "__reduce_ex__")
+    if isinstance(tensor, FileTensor) or unbounded.record_of(tensor):
+        tensor = unbounded.exposed(as_plain(tensor), "__reduce_ex__")
     return reduce_tensor(tensor)
 
 
 def _portable_node(tensor: Tensor) -> Node | None:
-    with standby.in_use():
-        if standby.record_of(tensor):
-            return _if_light(standby.engines[tensor.device].storages.node_of(tensor))
+    with unbounded.in_use():
+        if unbounded.record_of(tensor):
+            return _if_light(unbounded.engines[tensor.device].storages.node_of(tensor))
     session = Session.current
     if session is None or session.engine is None or not session.engine.storages.find(tensor):
         return None

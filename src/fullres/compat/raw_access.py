@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.engine.engine import Engine
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.files.file_tensor import read_only
 from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
@@ -76,9 +76,9 @@ def _resident(
     # NumPy gets a copy of a GPU's tensor, which is made by an op, or else an error.
     is_copied = name in ("numpy", "__array__") and not tensors[0].is_cpu
     is_saved = name in torch_private.STORAGE_GETTERS and is_saving()
-    if not is_copied and any(map(standby.record_of, tensors)) and not session.is_inside():
+    if not is_copied and any(map(unbounded.record_of, tensors)) and not session.is_inside():
         with ExitStack() as during:
-            tensors = _from_standby(session, name, tensors, during)
+            tensors = _from_unbounded(session, name, tensors, during)
             if not any(session.engine and session.engine.storages.find(t) for t in tensors):
                 yield tensors
                 return
@@ -90,7 +90,7 @@ def _resident(
             only_reads = name in ("tolist", _PRINTS)
             if name == _PRINTS:
                 tensors = [_to_print(engine, tensors[0], during)]
-            elif (record := engine.storages.find(tensors[0])) and standby.is_crop(
+            elif (record := engine.storages.find(tensors[0])) and unbounded.is_crop(
                 tensors[0], record, name
             ):
                 tensors = [_as_crop(engine.materializer.excerpt(tensors[0]))]
@@ -104,19 +104,19 @@ def _resident(
         yield tensors
 
 
-def _from_standby(
+def _from_unbounded(
     session: Session, name: str, tensors: list[Tensor], during: ExitStack
 ) -> list[Tensor]:
     """Hand tensors that are still in their files to the budget, or else read their values."""
     if session.engine is not None:
         with session.working(name) as engine:
-            if standby.adopt(tensors, engine):
+            if unbounded.adopt(tensors, engine):
                 return tensors
     if name == _PRINTS:
-        with standby.in_use():
-            small = _to_print(standby.engines[tensors[0].device], tensors[0], during)
-        return [standby.exposed(small, "tolist")]
-    exposed = [standby.exposed(tensor, name) for tensor in tensors]
+        with unbounded.in_use():
+            small = _to_print(unbounded.engines[tensors[0].device], tensors[0], during)
+        return [unbounded.exposed(small, "tolist")]
+    exposed = [unbounded.exposed(tensor, name) for tensor in tensors]
     return [new if new is old else _as_crop(new) for old, new in zip(tensors, exposed)]
 
 

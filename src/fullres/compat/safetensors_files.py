@@ -43,7 +43,7 @@ def _gather(session: Session, gather: Any, tensors: Any, *args: Any, **kwargs: A
             if isinstance(tensor, Tensor) and (record := engine.storages.find(tensor))
         }
         distinct = list(dict.fromkeys(records.values()))
-        engine.materializer.settle(distinct)
+        engine.materializer.evaluate(distinct)
         virtual = [record for record in distinct if record.is_virtual]
         memory = {r: _on_loan(r.storage()) for r in distinct if not r.is_virtual}
         memory.update(zip(virtual, engine.materializer.to_one_file(virtual)))

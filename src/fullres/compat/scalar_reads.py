@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.session import Session
 from .declaration import patch
 from .patch import wrapped
@@ -30,8 +30,8 @@ def reading_elements(session: Session) -> Iterator[None]:
 
 
 def _converted(session: Session, convert: Any, tensor: Tensor) -> Any:
-    if standby.engines and tensor.numel() == 1 and not session.is_inside():
-        tensor = standby.exposed(tensor, "__float__")
+    if unbounded.engines and tensor.numel() == 1 and not session.is_inside():
+        tensor = unbounded.exposed(tensor, "__float__")
     record = session.engine.storages.find(tensor) if session.engine else None
     if record is None or not record.is_virtual or tensor.numel() != 1 or not session.idle_engine():
         return convert(tensor)

@@ -65,7 +65,7 @@ def _save(session: Session, save: Any, state: Any, archive: Any, *args: Any, **k
             during.enter_context(wrapped(UntypedStorage, name, read))
         if not torch_private.CAN_SWAP:
             during.enter_context(wrapped(UntypedStorage, "nbytes", size))
-            if session.engine and session.engine.router.under_pressure:
+            if session.engine and session.engine.policy.under_pressure:
                 # Its pickler's class is garbage that names every storage, so none could spill.
                 during.callback(gc.collect)
         return save(state, _Archive(archive, write_record=write_record), *args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..devices.registry import is_host
 from ..dispatch.calls.op_info import OpCall, info_of
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Session
 from ..memory.oom import is_pinning_refused
@@ -54,7 +54,7 @@ def _handle(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         call = OpCall(info_of(op), args, kwargs).locate(engine.storages)
         on_host = is_host(call.device) and all(is_host(tensor.device) for tensor in call.tensors)
         # A data loader must not wait for the GPU's work.
-        if on_host and not call.records and not standby.is_involved(call):
+        if on_host and not call.records and not unbounded.is_involved(call):
             try:
                 return call.run(args)
             except RuntimeError as error:  # The engine can give up pinned memory of its own.

@@ -75,7 +75,7 @@ class Backend(ABC):
     def __init__(self, device: torch.device, folder: SpillDir, probe: MemoryProbe) -> None:
         self.device, self.folder, self.probe = device, folder, probe
         self.disk = Disk(folder, shares_cores=self.is_host)
-        self.below: BackingStore = self.disk
+        self.backing_store: BackingStore = self.disk
         self.heap: Heap | None = None
 
     @classmethod
@@ -86,7 +86,7 @@ class Backend(ABC):
     def continue_from(self, earlier: "Backend") -> None:
         """Take over the backing stores of an earlier budget, with what they hold."""
         earlier.disk.move_to(self.folder)
-        self.disk, self.below = earlier.disk, earlier.below
+        self.disk, self.backing_store = earlier.disk, earlier.backing_store
 
     @staticmethod
     @abstractmethod

@@ -59,8 +59,8 @@ class CudaStreams:
 
     def rates(self) -> tuple[float, float]:
         if self._rates is None:
-            typical = TYPICAL_GPU.bus, TYPICAL_GPU.bus / 4
-            self._rates = rates.measured(rates.bus_rates, typical, self.device)
+            typical = TYPICAL_GPU.copy_rate, TYPICAL_GPU.copy_rate / 4
+            self._rates = rates.measured(rates.pcie_rates, typical, self.device)
         return self._rates
 
 
@@ -155,7 +155,7 @@ class CudaBackend(Backend):
         self.streams = CudaStreams(device)
         # Windows pins half of the memory at most, and a data loader needs some of that.
         pinned = memory.total * 2 // 5 if nvml.is_windows_driver() else memory.total * 2 // 3
-        self.below = Host(self.streams, self.disk, limit, pinned)
+        self.backing_store = Host(self.streams, self.disk, limit, pinned)
         self.heap = CudaHeap(device)
         self._stream: Any = None
 
@@ -164,7 +164,7 @@ class CudaBackend(Backend):
         return cls(device, folder, host_limit)
 
     def continue_from(self, earlier: Backend) -> None:
-        ours, theirs = self.below, earlier.below
+        ours, theirs = self.backing_store, earlier.backing_store
         assert isinstance(earlier, CudaBackend)
         assert isinstance(ours, Host)
         assert isinstance(theirs, Host)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..memory.oom import is_pinning_refused, is_refusal
+from ..memory.oom import is_oom, is_pinning_refused
 from ..sizes import MIB
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def measured(rate: Callable[..., T], typical: T, *args: Any) -> T:
     try:
         return rate(*args)
     except RuntimeError as error:
-        if not is_refusal(error) and not is_pinning_refused(error):
+        if not is_oom(error) and not is_pinning_refused(error):
             raise
         return typical
 
@@ -83,7 +83,7 @@ def launch_seconds(device: torch.device) -> float:
 
 
 @cache
-def bus_rates(device: torch.device) -> tuple[float, float]:
+def pcie_rates(device: torch.device) -> tuple[float, float]:
     """Return the bytes per second of a copy to pinned memory, and of pinning that memory."""
     source = torch.empty(8 * MIB, dtype=torch.uint8, device=device)
     began = time.perf_counter()

@@ -68,8 +68,8 @@ class Monitor:
     def deferred(self, built: Built) -> None:
         self.op_stats.ran_tiled(built)
 
-    def ran_whole(self, op: str, nbytes: int) -> None:
-        self.op_stats.ran_whole(self.locate(op), nbytes)
+    def ran_untiled(self, op: str, nbytes: int) -> None:
+        self.op_stats.ran_untiled(self.locate(op), nbytes)
 
     def memory_changed(self) -> None:
         self._look()

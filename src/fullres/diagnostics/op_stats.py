@@ -23,7 +23,7 @@ class OpStats:
                 seen.update(node.inputs)
         _count(self.tiled, built.origin, max((node.nbytes for node in seen), default=0))
 
-    def ran_whole(self, origin: SourceLocation, nbytes: int) -> None:
+    def ran_untiled(self, origin: SourceLocation, nbytes: int) -> None:
         _count(self.untiled, origin, nbytes)
 
     def tiled_by_op(self) -> dict[str, int]:

@@ -63,7 +63,7 @@ class OverrunWatch:
                 f"Tensors of {format_size(at_entry)} existed already. Make or load them inside the "
                 "budget, where they can spill as they arrive"
             )
-        elif seen and seen.in_an_op and 2 * engine.pool.other < limit:
+        elif seen and seen.in_an_op and 2 * engine.pool.untracked < limit:
             cause = "An op took more working memory than fullres had foreseen. Please report this"
         else:
             who = f"`{seen.library_call}`" if seen and seen.library_call else "The program"

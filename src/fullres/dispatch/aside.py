@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..memory.oom import is_refusal
+from ..memory.oom import is_oom
 from .engine.engine import Engine
 from .engine.live_tensors import live_storages, saved_by_autograd
-from .files import standby
+from .files import unbounded
 from .pytorch import torch_private
 
 _LOG = logging.getLogger("fullres")
@@ -66,14 +66,14 @@ class StandAside(TorchFunctionMode):
         is_inert = func in self._inert
         if not (is_inert or (_key(func, args, kwargs) if self._by_shapes else func) in self._calls):
             self.step_in(f"`{getattr(func, '__name__', func)}` is called in a new way")
-        elif self.engine.storages.virtual_bytes or standby.engines:
+        elif self.engine.storages.virtual_bytes or unbounded.engines:
             self.step_in("some tensors are out of memory")
         if not self.is_aside:
             return self._learn(func, args, kwargs)
         try:
             returned = func(*args, **kwargs)
         except RuntimeError as error:
-            is_ours = is_refusal(error) or torch_private.is_refused_read(error)
+            is_ours = is_oom(error) or torch_private.is_refused_read(error)
             if not (is_ours and self.step_in("the allocator refused")):
                 raise
         else:
@@ -151,7 +151,7 @@ class StandAside(TorchFunctionMode):
             torch_private.push_function_mode(self)
 
     def before_backward(self) -> None:
-        if self.engine.storages.virtual_bytes or self.engine.router.under_pressure:
+        if self.engine.storages.virtual_bytes or self.engine.policy.under_pressure:
             self.step_in("some tensors are out of memory")
         if self._is_listening and not self.is_aside:
             torch_private.renew_dispatch_keys()
@@ -177,7 +177,7 @@ class StandAside(TorchFunctionMode):
             self._wait = 1 << min(self._failures + 1, 12)
         self._has_missed, self._wait = False, max(0, self._wait - 1)
         survivors, self._survivors = self._survivors, len(engine.storages.activations)
-        if not fits or self._wait or standby.engines or not self._is_alone():
+        if not fits or self._wait or unbounded.engines or not self._is_alone():
             self._stop_listening()
         elif not self._is_listening:
             self._is_listening, self._ops_seen = True, self._ops()
@@ -204,7 +204,7 @@ class StandAside(TorchFunctionMode):
             self.mode.__exit__(None, None, None)
         self.is_aside = self.has_left_mode = engine.storages.is_unwatched = True
         engine.storages.freezes += 1  # Other threads still pass the engine.
-        engine.router.before_pressure = self._register_all
+        engine.policy.before_pressure = self._register_all
         self._at_rest = engine.pool.probe.used()
 
     def _stop_listening(self) -> None:
@@ -238,9 +238,9 @@ class StandAside(TorchFunctionMode):
         engine = self.engine
         alive = live_storages(engine.device)
         for tensor in saved_by_autograd([each.tensor for each in alive]):
-            engine.storages.notice(tensor, activation=not isinstance(tensor, torch.nn.Parameter))
+            engine.storages.register(tensor, activation=not isinstance(tensor, torch.nn.Parameter))
         for each in alive:
-            engine.storages.notice(each.tensor, each.is_result)
+            engine.storages.register(each.tensor, each.is_result)
         engine.pool.measure()
 
 

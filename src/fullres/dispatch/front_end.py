@@ -24,7 +24,7 @@ def is_registered(engine: Engine, tensor: Tensor) -> bool:
 
 def is_short(engine: Engine) -> bool:
     """Return whether the engine is saving memory at present, for which it must see every op."""
-    return engine.forced or engine.router.under_pressure or engine.storages.virtual_bytes > 0
+    return engine.forced or engine.policy.under_pressure or engine.storages.virtual_bytes > 0
 
 
 def is_resident(engine: Engine, tensor: Tensor) -> bool:
@@ -35,7 +35,7 @@ def is_resident(engine: Engine, tensor: Tensor) -> bool:
 def register(engine: Engine, tensor: Tensor, activation: bool) -> None:
     """Tell the engine of a tensor that was made past it, so that it can spill."""
     if tensor.nbytes >= engine.storages.smallest and not is_registered(engine, tensor):
-        engine.storages.notice(tensor, activation)
+        engine.storages.register(tensor, activation)
 
 
 def in_this_thread() -> AbstractContextManager[None]:
@@ -80,7 +80,7 @@ def take_over(engine: Engine, tensor: Tensor, activation: bool, can_free: bool) 
     """
     storages = engine.storages
     adopted = storages.adopt(tensor)
-    storages.notice(adopted, activation)
+    storages.register(adopted, activation)
     if (record := storages.find(adopted)) and adopted is tensor and not can_free:
         record.busy += 1
     return adopted

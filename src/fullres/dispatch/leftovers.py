@@ -50,7 +50,7 @@ def bring_back(engine: Engine, failed: bool) -> None:
     materialize(wanted)
     is_whole = not storages.virtual_bytes
     with suppress(FullresError):
-        moved = engine.router.release_segments(pool.probe.capacity())
+        moved = engine.policy.release_segments(pool.probe.capacity())
         materialize([record for record in moved if is_whole or holder_of(record) is HeldBy.MODEL])
 
 

@@ -27,7 +27,7 @@ from .engine.engine import SMALLEST_LIMIT, Engine
 from .engine.live_tensors import LiveStorage, live_storages
 from .engine.observer import Observer
 from .execute import quantile, sizeless_views
-from .files import standby
+from .files import unbounded
 from .files.handover import Handover
 from .policy.base import NOT_RUN
 from .pytorch import torch_private
@@ -102,7 +102,7 @@ class Session:
         torch_private.remove_mode(_AFTER_A_BUDGET)
         torch_private.prepare_meta_kernels()  # before memory is counted
         self._exits.callback(self._close)
-        self._exits.enter_context(self._applied).enter_context(standby.under_a_budget())
+        self._exits.enter_context(self._applied).enter_context(unbounded.under_a_budget())
         for patch in self._patches:
             self._applied.enter_context(patch(self))
         with self._inside():
@@ -154,7 +154,7 @@ class Session:
                 return returned
         if info.is_view and (
             torch_private.CAN_SWAP
-            or not (standby.engines or (engine and engine.storages.virtual_bytes))
+            or not (unbounded.engines or (engine and engine.storages.virtual_bytes))
         ):
             return info.kernel(*args, **kwargs)
         try:
@@ -164,7 +164,9 @@ class Session:
                 try:
                     if engine is None or engine.steps is None or info.is_view:
                         return self._run(OpCall(info, args, kwargs))
-                    in_file = standby.engines and standby.is_involved(OpCall(info, args, kwargs))
+                    in_file = unbounded.engines and unbounded.is_involved(
+                        OpCall(info, args, kwargs)
+                    )
                     if engine.steps.streamer.is_awake and engine.stream_for(
                         call := OpCall(info, args, kwargs), not in_file
                     ):
@@ -205,8 +207,8 @@ class Session:
             engine = self.engine
             if device and engine and engine.steps and call.info.is_layer:  # It begins a step.
                 return engine.steps.run(call.info, call.args, call.kwargs, self._run, False)
-        if standby.engines and standby.is_involved(call):
-            return standby.run(call, engine)
+        if unbounded.engines and unbounded.is_involved(call):
+            return unbounded.run(call, engine)
         if engine is None:
             return call.run(call.args)
         if call.info.is_view:
@@ -367,7 +369,7 @@ class Session:
             self._vacate(self.engine)
         earlier, tile = self.leftover, self.settings.tile if serves else None
         if earlier is not None:  # It knows every storage, and its own blocks lie on the heap too.
-            alive, backend = [], self._open(device, earlier.pool.held - earlier.pool.other)
+            alive, backend = [], self._open(device, earlier.pool.held - earlier.pool.untracked)
             self.host = backend if backend.is_host else None
         else:
             alive = self._alive_on(device) if alive is None else alive
@@ -385,9 +387,9 @@ class Session:
         self.leftover = None
         if self.aside is not None:
             self.aside.serve(self.engine)
-        self._applied.enter_context(standby.caching_for(self.engine))
+        self._applied.enter_context(unbounded.caching_for(self.engine))
         if self.is_budget:
-            self.engine.router.release_segments(limit)
+            self.engine.policy.release_segments(limit)
         backend.probe.start(limit)
 
     def _alive_on(self, device: torch.device) -> list[LiveStorage]:

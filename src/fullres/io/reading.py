@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from ..compat import loaders
-from ..dispatch.files import standby
+from ..dispatch.files import unbounded
 from ..dispatch.files.file_tensor import FileTensor, read_whole
 from ..errors import UsageError
 from ..ir.box import dense_strides
@@ -124,5 +124,5 @@ def _tensor(source: ImageSource) -> Tensor:
     node.data = FileData(source)
     node = permute(reshape(node, source.image_shape), source.order)
     tensor = loaders.lazy_tensor(node, dense_strides(node.shape, np.argsort(source.order).tolist()))
-    is_small = node.nbytes <= (standby.TILE if get_worker_info() else _SMALL)
+    is_small = node.nbytes <= (unbounded.TILE if get_worker_info() else _SMALL)
     return read_whole(tensor) if is_small and isinstance(tensor, FileTensor) else tensor

@@ -189,7 +189,7 @@ class Node:
         """Whether it has data that take memory, or room in the backing store."""
         return self.data is not None and not isinstance(self.data, Streamed)
 
-    def settle(self, data: Data) -> None:
+    def store(self, data: Data) -> None:
         """Replace the tile op by its result, and let go of the inputs."""
         self.data = data
         inputs, self.tile_op, self.inputs = self.inputs, None, ()

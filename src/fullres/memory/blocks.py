@@ -41,9 +41,11 @@ class Block:
 class Blocks:
     """Knows where each block is, and which should leave next. `MemoryPool` decides when."""
 
-    def __init__(self, device: torch.device, below: BackingStore, arena: Arena | None) -> None:
-        self.device, self.below, self.arena = device, below, arena
-        self.clock = count()
+    def __init__(
+        self, device: torch.device, backing_store: BackingStore, arena: Arena | None
+    ) -> None:
+        self.device, self.backing_store, self.arena = device, backing_store, arena
+        self.ticks = count()
         self.tasks_planned = 0  # handed out so far, for `Block.uses`
         self.resident = self.spilled = self.fetched = 0
         # For reports: bytes that are below only, bytes written by origin, and seconds held up.
@@ -82,7 +84,7 @@ class Blocks:
         """
         if block.tensor is None or block in self._leaving:
             return
-        block.stamp = now = next(self.clock)
+        block.stamp = now = next(self.ticks)
         if block.uses:
             heapq.heappush(self._queue, (AWAITED, -block.uses[-1], now, block))
         else:
@@ -106,7 +108,7 @@ class Blocks:
                 self.release(block)
 
     def close(self) -> None:
-        self.below.close()
+        self.backing_store.close()
         self._queue, self._leaving, self._arriving = [], {}, {}
         self.dead = deque(maxlen=0)
         if self.arena:
@@ -140,7 +142,7 @@ class Blocks:
             self._land(block)
         if block.handle is None:
             began = perf_counter()
-            block.handle, self._leaving[block] = self.below.write(bytes_of(block.tensor))
+            block.handle, self._leaving[block] = self.backing_store.write(bytes_of(block.tensor))
             self.waited += perf_counter() - began
             block.stamp = -1
             self._leaving_bytes += block.nbytes
@@ -153,7 +155,7 @@ class Blocks:
         assert block.handle is not None, "a block was read before it was written, or after its end"
         tensor = self._allocate(block, prod(block.shape) * block.dtype.itemsize)
         began = perf_counter()
-        self._arriving[block] = self.below.read(block.handle, bytes_of(tensor))
+        self._arriving[block] = self.backing_store.read(block.handle, bytes_of(tensor))
         self.waited += perf_counter() - began
         self.away -= block.nbytes
         self._admit(block, tensor)
@@ -199,7 +201,7 @@ class Blocks:
         handle, block.handle = block.handle, None
         if handle is not None:
             self.away -= block.nbytes if block.tensor is None else 0
-            self.below.free(handle)
+            self.backing_store.free(handle)
 
     def _empty(self, block: Block) -> None:
         if block in self._arriving or block in self._leaving:

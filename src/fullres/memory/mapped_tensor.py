@@ -16,14 +16,14 @@ from .file_backed import FileMapping, release_pages
 class MappedTensor(Borrowed):
     """NumPy can write to a mapping unseen, so one that is writable is checked as it is read.
 
-    `moment` gives a number that changes whenever the program may have run.
+    `epoch` gives a number that changes whenever the program may have run.
     """
 
-    __slots__ = "_checked", "_checksums", "_mapping", "_moment", "_slabs"
+    __slots__ = "_checked", "_checksums", "_epoch", "_mapping", "_slabs"
 
-    def __init__(self, tensor: Tensor, mapping: FileMapping, moment: Callable[[], int]) -> None:
+    def __init__(self, tensor: Tensor, mapping: FileMapping, epoch: Callable[[], int]) -> None:
         super().__init__(tensor)
-        self._mapping, self._moment, self._checked = mapping, moment, dict[Index, int]()
+        self._mapping, self._epoch, self._checked = mapping, epoch, dict[Index, int]()
         order = axis_order(tensor.stride())
         self._slabs = Grid.of_size(tuple(tensor.shape), 2 * MIB // tensor.itemsize, order)
         indices = self._slabs.indices() if mapping.is_writable else ()
@@ -31,14 +31,14 @@ class MappedTensor(Borrowed):
 
     def read(self, box: Box) -> Tensor:
         for index in self._slabs.touching(box) if self._checksums else ():
-            if self._checked.get(index) != self._moment():
+            if self._checked.get(index) != self._epoch():
                 if self._checksum(index) != self._checksums[index]:
                     raise FullresError(
                         "A memory-mapped array was changed while fullres still needed its old "
                         "values, which it reads in place. Leave it alone until the step has ended, "
                         "or give PyTorch a copy of the array."
                     )
-                self._checked[index] = self._moment()
+                self._checked[index] = self._epoch()
         return self._copy(box)
 
     def copies(self, box: Box) -> bool:

@@ -5,9 +5,9 @@ import torch
 from ..errors import FullresError
 
 _REFUSALS = (
-    "unable to find an engine",  # cuDNN swallows refusals until it has no plan left
+    "unable to find an engine",  # cuDNN swallows OOMs until it has no plan left
     "Unable to find a valid cuDNN algorithm",
-    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG, wording the refusal fails
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG, wording the OOM fails
 )
 
 
@@ -17,7 +17,7 @@ class BudgetError(FullresError, torch.OutOfMemoryError):
     __module__ = "fullres"
 
 
-def is_refusal(error: RuntimeError) -> bool:
+def is_oom(error: RuntimeError) -> bool:
     """Return whether the device's allocator has refused a request, in whatever words."""
     return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _REFUSALS)
 

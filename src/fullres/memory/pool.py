@@ -12,12 +12,12 @@ from torch import Tensor
 from ..sizes import GIB, MIB
 from .arena import Arena
 from .blocks import AWAITED, IDLE, Block, Blocks
-from .oom import is_refusal
+from .oom import is_oom
 from .probe import MemoryProbe
 from .tiers.base import BackingStore
 
 _READINGS_APART = 64
-_SHARES_TO_FREE = 32, 16, 8, 4, 1  # of the limit, after each refusal
+_SHARES_TO_FREE = 32, 16, 8, 4, 1  # of the limit, after each OOM
 _MOST_COMPACTIONS = 4
 _MOST_ATTEMPTS = _MOST_COMPACTIONS + len(_SHARES_TO_FREE)
 T = TypeVar("T")
@@ -76,22 +76,22 @@ class MemoryPool(Blocks):
         limit: int,
         device: torch.device,
         probe: MemoryProbe,
-        below: BackingStore,
+        backing_store: BackingStore,
         user_tensors: UserTensors,
     ) -> None:
         has_arena = not probe.is_capped and sys.platform == "linux"
-        super().__init__(device, below, Arena(min(limit, GIB)) if has_arena else None)
+        super().__init__(device, backing_store, Arena(min(limit, GIB)) if has_arena else None)
         self.user_tensors = user_tensors
         self.restart(limit, probe)
 
     def restart(self, limit: int, probe: MemoryProbe) -> None:
         """Begin a budget. The blocks stay, and all that was counted or learnt starts afresh."""
-        self.probe, self.other = probe, 0
+        self.probe, self.untracked = probe, 0
         self.spilled, self.fetched, self.waited = 0, 0, 0.0
         self.spilled_by.clear()
-        # Given a refusal's message and the op's operands, this tries to clear one range for it.
+        # Given an OOM's message and the op's operands, this tries to clear one range for it.
         self.defragment: Callable[[str, Sequence[object]], bool] = lambda *request: False
-        self.on_refusal: Callable[[], None] = lambda: None
+        self.on_oom: Callable[[], None] = lambda: None
         self.before_eviction: Callable[[], None] = lambda: None
         # Whether a tensor of the user's that can spill has been idle since that time.
         self.has_idle_tensor: Callable[[int], bool] = lambda since: True
@@ -107,23 +107,23 @@ class MemoryPool(Blocks):
         self._ceiling = limit - max(limit // 50, min(limit // 20, 48 * MIB))
         # For freed memory that the allocator keeps. The C heap needs more, or it is trimmed often.
         self._slack = min(limit // 5, 256 * MIB + limit // 32) if self.arena else limit // 10
-        self.headroom = 0  # more of it, where a fragmented allocator's refusals cost too much time
+        self.headroom = 0  # more of it, where a fragmented allocator's OOMs cost too much time
         self._credit = self._unread = 0
 
     @property
     def held(self) -> int:
-        return self.resident + self.user_tensors.nbytes + self.other
+        return self.resident + self.user_tensors.nbytes + self.untracked
 
     @property
     def room(self) -> int:
         """The bytes that can still be kept without spilling anything."""
-        held = self.resident + self.user_tensors.nbytes + self.other
+        held = self.resident + self.user_tensors.nbytes + self.untracked
         return self._ceiling - self._slack - self.headroom - self._ahead - held
 
     @property
     def capacity(self) -> int:
         """The bytes that blocks and the user's large tensors may hold together."""
-        return self._ceiling - self._slack - self.other
+        return self._ceiling - self._slack - self.untracked
 
     @property
     def overdraft(self) -> int:
@@ -177,15 +177,15 @@ class MemoryPool(Blocks):
             try:
                 return allocate()
             except RuntimeError as error:  # outside the handler, the attempt's tensors are gone
-                if not is_refusal(error):
+                if not is_oom(error):
                     raise
-                refusal = str(error)
+                message = str(error)
             self.collect()
-            self.on_refusal()
+            self.on_oom()
             self.before_eviction()
             held = self.held
             with locked(operands):
-                if attempt < _MOST_COMPACTIONS and self.defragment(refusal, operands):
+                if attempt < _MOST_COMPACTIONS and self.defragment(message, operands):
                     continue
                 self._free(self.limit // shares[0])
             shares = shares[1:]
@@ -194,7 +194,7 @@ class MemoryPool(Blocks):
         return allocate()
 
     def reserve(self, *sizes: int) -> None:
-        """Allocate these sizes and free them, so that a refusal comes now and not in a kernel."""
+        """Allocate these sizes and free them, so that an OOM comes now and not in a kernel."""
         held = [torch.UntypedStorage(size, device=self.device) for size in sizes]
         del held
 
@@ -237,12 +237,12 @@ class MemoryPool(Blocks):
     def measure(self) -> None:
         self.probe.trim()
         self._credit = self._unread = 0
-        self.other = max(0, self._unexplained())
+        self.untracked = max(0, self._unexplained())
 
     def refresh(self) -> None:
         """Notice between steps, without a trim, that memory outside the accounts was freed."""
         self.collect()
-        self.other = max(0, min(self.other, self._unexplained()))
+        self.untracked = max(0, min(self.untracked, self._unexplained()))
         if self.arena:  # loading the next input takes memory that no op announces
             self.arena.shrink(self.probe.used() + self.limit // 3 - self._ceiling)
 

@@ -15,7 +15,7 @@ Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
-# Tiling these saves memory but no time, so they run whole when that is comfortable.
+# Tiling these saves memory but no time, so they run untiled when there is room.
 LAST_RESORT: set[str] = set()
 SIZED_BY_DATA: set[Rule] = set()  # Only the nodes of these rules tell their results' shapes.
 # What a rule gets for a tensor without elements. Such a node has a shape and is never read.
@@ -24,7 +24,7 @@ _EMPTY: dict[Rule, Empty] = {}
 
 
 class Unsupported(Exception):
-    """The rule does not cover these arguments. The op runs whole."""
+    """The rule does not cover these arguments. The op runs untiled."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,6 @@ def empty_argument(function: Rule, tensor: torch.Tensor) -> Node | None:
 
 
 def require(condition: object) -> None:
-    """Send the call to PyTorch's own kernel, on whole tensors, unless `condition` holds."""
+    """Send the call to PyTorch's own kernel, on untiled tensors, unless `condition` holds."""
     if not condition:
         raise Unsupported

@@ -95,7 +95,7 @@ def _pays(nodes: list[Node], costs: CostModel) -> bool:
         return True  # No tensor is left that would have to be computed again.
     prices, backend = costs.prices(), costs.backend
     again = sum([n.tile_op.flops * prices.flop(n.dtype) for n in roots if n.tile_op])
-    if backend.below is not backend.disk and 2 * nbytes <= backend.below.capacity:
+    if backend.backing_store is not backend.disk and 2 * nbytes <= backend.backing_store.capacity:
         per_byte = prices.write
     elif 2 * nbytes > backend.disk.capacity:
         return True

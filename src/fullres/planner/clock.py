@@ -13,15 +13,15 @@ class Lap(NamedTuple):
     """Seconds."""
 
     kernels: float = 0.0
-    stalled: float = 0.0  # in which the kernels waited for whole tensors to cross the bus
+    stalled: float = 0.0  # in which the kernels waited for untiled tensors to cross PCIe
     host: float = 0.0
 
 
 class Clock:
     """The host only queues work. These are the times at which the device will have done it."""
 
-    def __init__(self, bus: Callable[[], float]) -> None:
-        self._bus = bus  # gives bytes per second
+    def __init__(self, copy_rate: Callable[[], float]) -> None:
+        self._copy_rate = copy_rate  # gives bytes per second
         self.reset()
         self._kernels = 0
         self.kernel_seconds = self.host_seconds = 0.0  # in all, so far
@@ -29,7 +29,7 @@ class Clock:
 
     def reset(self) -> None:
         """Take the device to be idle, after a time in which kernels were queued unseen."""
-        self._now = self._kernels_end = self._downloads_end = self._uploads_end = perf_counter()
+        self._now = self._kernels_end = self._d2h_end = self._h2d_end = perf_counter()
 
     def run_kernel(self, seconds: float) -> None:
         """Queue a kernel. If the host has fallen behind, the model finds out within a few."""
@@ -42,10 +42,10 @@ class Clock:
         self._kernels_end += seconds
         self.kernel_seconds += seconds
 
-    def download(self, nbytes: int) -> float:
+    def d2h(self, nbytes: int) -> float:
         """Queue a copy after the kernels so far, and return the time at which it ends."""
-        self._downloads_end = max(self._downloads_end, self._kernels_end) + nbytes / self._bus()
-        return self._downloads_end
+        self._d2h_end = max(self._d2h_end, self._kernels_end) + nbytes / self._copy_rate()
+        return self._d2h_end
 
     def until(self, time: float) -> float:
         """Return how long the next kernel would stand still if it had to wait for `time`."""
@@ -62,14 +62,14 @@ class Clock:
         before, self._laps = self._laps, Lap(self.kernel_seconds, self._stalled, self.host_seconds)
         return Lap(*map(sub, self._laps, before))
 
-    def upload(self, nbytes: int) -> float:
+    def h2d(self, nbytes: int) -> float:
         """Queue a copy to the device after the kernels so far, and return when it ends."""
-        self._uploads_end = max(self._uploads_end, self._kernels_end) + nbytes / self._bus()
-        return self._uploads_end
+        self._h2d_end = max(self._h2d_end, self._kernels_end) + nbytes / self._copy_rate()
+        return self._h2d_end
 
-    def bus_wait(self) -> float:
-        """Return how long a download would wait for earlier ones."""
-        return self.until(self._downloads_end)
+    def d2h_wait(self) -> float:
+        """Return how long a D2H copy would wait for earlier ones."""
+        return self.until(self._d2h_end)
 
     def lead(self) -> float:
         """Return how long the host could pause before the device runs out of work."""

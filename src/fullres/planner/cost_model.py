@@ -19,7 +19,7 @@ from .tiled_step import EXPOSED, POINTWISE_PASSES
 _DENSE = 128
 _TIMED_TYPES = torch.float16, torch.bfloat16, torch.float64
 _OPS_PER_TILE = 6  # A tile with its fused ops takes the host as long as so many ops.
-_TEMPORARIES, _IN_TRANSIT = 5, 3  # in tiles: what one task holds, and the blocks on the bus
+_TEMPORARIES, _IN_TRANSIT = 5, 3  # in tiles: what one task holds, and the blocks on PCIe
 
 
 class CostModel:
@@ -29,7 +29,7 @@ class CostModel:
         self.piecewise = backend.is_asynchronous  # see `run_tile`
         self.tasks_ahead = 24 if backend.is_asynchronous else 8
         self.keeps_results = True  # Otherwise only small ones outlive their pipeline.
-        self.clock = Clock(lambda: self.bus)
+        self.clock = Clock(lambda: self.copy_rate)
         self._flops: dict[torch.dtype, float] = {}
 
     def resize(self, tile: int) -> None:
@@ -50,13 +50,15 @@ class CostModel:
         return LAUNCHES_PER_OP * self.backend.launch_seconds()
 
     @property
-    def bus(self) -> float:
+    def copy_rate(self) -> float:
         """The bytes per second between the device and its backing store, each way."""
-        return self.pool.below.bytes_per_second
+        return self.pool.backing_store.bytes_per_second
 
     def rates(self) -> Rates:
         """Return the measured rates, with the arithmetic of the fastest type seen so far."""
-        return Rates(max(self._flops.values(), default=0.0), self.bandwidth, self.bus, self.launch)
+        return Rates(
+            max(self._flops.values(), default=0.0), self.bandwidth, self.copy_rate, self.launch
+        )
 
     def flops(self, dtype: torch.dtype) -> float:
         """Return the device's arithmetic per second in that type."""
@@ -111,7 +113,7 @@ class CostModel:
     def buffers(self) -> int:
         """Return how many bytes of blocks a pipeline may hold between its groups."""
         pool = self.pool
-        fixed = min(pool.user_tensors.state_bytes + pool.other, pool.limit * 2 // 3)
+        fixed = min(pool.user_tensors.state_bytes + pool.untracked, pool.limit * 2 // 3)
         # On a GPU, a second pass over stored blocks costs more than a smaller cache of them.
         return (pool.limit - fixed) * (2 if self.backend.is_asynchronous else 1) // 3
 
@@ -124,12 +126,12 @@ class CostModel:
         if not self.keeps_results:
             return Prices(0, 1, 0, 0, lambda dtype: 0, True)
         if self.backend.is_asynchronous:
-            read, cheap = EXPOSED / self.bus, POINTWISE_PASSES / self.bandwidth
+            read, cheap = EXPOSED / self.copy_rate, POINTWISE_PASSES / self.bandwidth
             return Prices(
                 read, 1.5 * read, cheap, 2 * cheap, lambda t: 1 / self.flops(t), True, EXPOSED
             )
         # Tiles stay in the cache, and reach about two thirds of the best rate of arithmetic.
-        read, efficiency = 1 / (1.5 * self.bus), 2 / 3
+        read, efficiency = 1 / (1.5 * self.copy_rate), 2 / 3
         flop = 1 / (efficiency * self.flops(torch.float32))
         return Prices(read, 1.5 * read, 0.1 * read, 0.3 * read, lambda dtype: flop, False)
 

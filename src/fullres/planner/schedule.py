@@ -89,8 +89,8 @@ def _blocks_in(array: BlockArray, box: Box) -> list[tuple[Block, Box]]:
 def _is_warmer_at_the_end(nodes: list[Node]) -> bool:
     """Return whether more of the stored inputs is resident in their second halves.
 
-    The pipeline before left its last blocks on the device. Starting with those spares their upload,
-    and hides that of the next ones behind their kernels.
+    The pipeline before left its last blocks on the device. Starting with those spares their H2D
+    copy, and hides that of the next ones behind their kernels.
     """
     balance = 0
     for data in {source.data for node in nodes for source in node.inputs}:

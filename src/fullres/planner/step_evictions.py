@@ -33,7 +33,7 @@ class Evictions:
         self, trace: StepTrace, needs: list[int], times: list[float], room: int, rates: Rates,
         host_room: int, start: int,
     ) -> None:  # fmt: skip
-        self.ops, self.room, self.bus = trace.ops, room, rates.bus
+        self.ops, self.room, self.copy_rate = trace.ops, room, rates.copy_rate
         self.excess, self.host_room = np.array(needs, np.int64), host_room
         self.times = times
         # The host's time costs the step nothing while it is well ahead of the kernels.
@@ -42,11 +42,11 @@ class Evictions:
         self.gaps: dict[TracedStorage, list[Gap]] = {}  # of each movable storage, in their order
         self.held_until: dict[TracedStorage, int] = {}  # the others, by recipes
         self.position, self._serials = 0, count()
-        self._delay = self._bus_free = 0.0  # by the stalls so far, and when D2H copies end
+        self._delay = self._d2h_free = 0.0  # by the stalls so far, and when D2H copies end
         self._unopened: list[Any] = []  # Each of these heaps has tuples that end with a gap.
         self._drops: list[Any] = []
         self._swaps: list[Any] = []
-        self._uploads: list[Any] = []
+        self._h2d_copies: list[Any] = []
         self._sharing = Counter[TracedStorage]()  # how many recipes would keep each one alive
         self._segments: dict[int, list[Gap]] = {}  # by the position at which they come back
         idle = [0] * (len(needs) + 1)
@@ -74,10 +74,10 @@ class Evictions:
             gaps = [gap for gaps in self.gaps.values() for gap in gaps]
             if excess.max() <= _TOLERANCE * self.room:
                 return [gap for gap in gaps if gap.leaves is not None]
-            self._unopened, self._drops, self._swaps, self._uploads, copies = [], [], [], [], []
+            self._unopened, self._drops, self._swaps, self._h2d_copies, copies = [], [], [], [], []
             for gap in gaps:
                 if gap.leaves is None:
-                    gap.downloaded = None
+                    gap.d2h_end = None
                     self._add(gap)
                 else:
                     self._return_at(gap, gap.returns)
@@ -107,8 +107,8 @@ class Evictions:
             nbytes = gap.storage.nbytes
             price = self._recompute_seconds(gap) / max(1, self._gain(gap))
             price *= max(1, dependent[gap.storage] / nbytes)
-            worth[gap] = min(price, 2 / self.bus) - PER_SWAP * self.host_price / nbytes
-        coming = [gap for gap in spanning if worth[gap] > 0 and self._upload_start(gap) > peak]
+            worth[gap] = min(price, 2 / self.copy_rate) - PER_SWAP * self.host_price / nbytes
+        coming = [gap for gap in spanning if worth[gap] > 0 and self._h2d_start(gap) > peak]
         coming.sort(key=lambda gap: -gap.ready)
         ready: list[tuple[float, int, int, Gap]] = []
         chosen, now = [], 0.0
@@ -119,8 +119,8 @@ class Evictions:
                 heappush(ready, (-worth[gap], -gap.next, len(coming), gap))
             gap = heappop(ready)[-1]
             nbytes = gap.storage.nbytes
-            if now + nbytes / self.bus <= times[peak] and nbytes <= self.host_room:
-                gap.downloaded = self._bus_free = now = now + nbytes / self.bus
+            if now + nbytes / self.copy_rate <= times[peak] and nbytes <= self.host_room:
+                gap.d2h_end = self._d2h_free = now = now + nbytes / self.copy_rate
                 self.host_room, missing = self.host_room - nbytes, missing - nbytes
                 chosen.append(gap)
         return chosen[::-1]
@@ -130,7 +130,7 @@ class Evictions:
         position, now = self.position, self.times[self.position] + self._delay
         while self._unopened and self._unopened[0][0] < position:
             _, serial, gap = heappop(self._unopened)
-            if gap.next > position and gap.downloaded is None:
+            if gap.next > position and gap.d2h_end is None:
                 heappush(self._swaps, (-gap.next, serial, gap))
                 if gap.recipe is None and gap.storage.can_drop:
                     gap.recipe = recipe_of(gap, self.ops)
@@ -140,7 +140,7 @@ class Evictions:
             copies.pop()
         offers: list[tuple[float, Any, Gap]] = []
         if gap := next((gap for gap in reversed(copies) if self._is_open(gap)), None):
-            price = max(0.0, (gap.downloaded or 0) - now) / gap.storage.nbytes
+            price = max(0.0, (gap.d2h_end or 0) - now) / gap.storage.nbytes
             offers.append((price, self._swap, gap))
         if not offers or offers[0][0]:
             offers += self._cheapest_drop()
@@ -152,7 +152,7 @@ class Evictions:
         if not offers:
             return False
         price, evict, gap = min(offers, key=lambda offer: offer[0])
-        if price * self.bus > 1 and self.excess[position] <= _TOLERANCE * self.room:
+        if price * self.copy_rate > 1 and self.excess[position] <= _TOLERANCE * self.room:
             return False
         evict(gap)
         return True
@@ -167,9 +167,9 @@ class Evictions:
 
     def _swap_price(self, gap: Gap, now: float) -> float:
         nbytes = gap.storage.nbytes
-        copying, seconds = nbytes / self.bus, PER_SWAP * self.host_price
+        copying, seconds = nbytes / self.copy_rate, PER_SWAP * self.host_price
         if not self._has_copy(gap):
-            done = max(self.times[gap.ready] + self._delay, self._bus_free) + copying
+            done = max(self.times[gap.ready] + self._delay, self._d2h_free) + copying
             seconds += min(copying, max(0.0, done - now))
             seconds += 2 * nbytes / TYPICAL_DISK * (nbytes > self.host_room)
         if not gap.is_final:
@@ -182,18 +182,18 @@ class Evictions:
 
     def _swap(self, gap: Gap) -> None:
         nbytes, now = gap.storage.nbytes, self.times[self.position] + self._delay
-        if gap.downloaded is not None:
-            self._delay += max(0.0, gap.downloaded - now)
+        if gap.d2h_end is not None:
+            self._delay += max(0.0, gap.d2h_end - now)
         elif not self._has_copy(gap):
-            copying, self.host_room = nbytes / self.bus, self.host_room - nbytes
-            self._bus_free = max(self.times[gap.ready] + self._delay, self._bus_free) + copying
-            self._delay += min(copying, max(0.0, self._bus_free - now))
+            copying, self.host_room = nbytes / self.copy_rate, self.host_room - nbytes
+            self._d2h_free = max(self.times[gap.ready] + self._delay, self._d2h_free) + copying
+            self._delay += min(copying, max(0.0, self._d2h_free - now))
         gap.leaves = gap.returns = self.position
-        self._return_at(gap, max(self.position + 1, self._upload_start(gap)))
+        self._return_at(gap, max(self.position + 1, self._h2d_start(gap)))
 
-    def _upload_start(self, gap: Gap) -> int:
+    def _h2d_start(self, gap: Gap) -> int:
         """Return the last position from which its H2D copy ends in time."""
-        latest = self.times[gap.next] - gap.storage.nbytes / self.bus
+        latest = self.times[gap.next] - gap.storage.nbytes / self.copy_rate
         return gap.next if gap.is_final else bisect_right(self.times, latest) - 1
 
     def _return_at(self, gap: Gap, position: int) -> None:
@@ -201,23 +201,23 @@ class Evictions:
         self.excess[first:last] += gap.storage.nbytes * (1 if position < gap.returns else -1)
         gap.returns = position
         if position < gap.next:
-            heappush(self._uploads, (position, next(self._serials), gap))
+            heappush(self._h2d_copies, (position, next(self._serials), gap))
 
     def _arriving(self) -> list[Gap]:
         """Return the gaps whose H2D copies are under way."""
-        uploads, position, found = self._uploads, self.position, {}
-        while uploads and uploads[0][0] <= position:
-            entry = heappop(uploads)
+        h2d_copies, position, found = self._h2d_copies, self.position, {}
+        while h2d_copies and h2d_copies[0][0] <= position:
+            entry = heappop(h2d_copies)
             if entry[-1].returns <= position < entry[-1].next:
                 found[entry[-1]] = entry
         for entry in found.values():
-            heappush(uploads, entry)
+            heappush(h2d_copies, entry)
         return [*found]
 
     def _wait_price(self, gap: Gap) -> float:
         lost = self.times[self.position + 1] - self.times[gap.returns]
         missing = min(gap.storage.nbytes, self.excess[self.position])
-        return float(min(lost, gap.storage.nbytes / self.bus) / missing)
+        return float(min(lost, gap.storage.nbytes / self.copy_rate) / missing)
 
     def _postpone(self, gap: Gap) -> None:
         self._return_at(gap, self.position + 1)
@@ -318,7 +318,7 @@ class Evictions:
         self._add(rest)
         is_longer, gap.next, gap.is_final = position > gap.next, position, False
         if gap.leaves is not None:
-            returns = position if gap.is_dropped else self._upload_start(gap)
+            returns = position if gap.is_dropped else self._h2d_start(gap)
             self._return_at(gap, min(position, max(returns, self.position + 1, gap.leaves + 1)))
         elif is_longer:
             self._add(gap)

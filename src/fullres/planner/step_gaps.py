@@ -32,7 +32,7 @@ class Gap:
     leaves: int | None = None  # It is out of memory from here to the position before `returns`.
     returns: int = 0
     is_dropped: bool = False
-    downloaded: float | None = None  # the time at which an early D2H copy ends
+    d2h_end: float | None = None  # the time at which an early D2H copy ends
 
     @property
     def transient(self) -> int:

@@ -41,7 +41,7 @@ class StepHistory:
     def needs_tiles(self, capacity: int) -> bool:
         return self.prefers_tiles or self._scale * self._all_whole_in > capacity
 
-    def largest_whole(self, capacity: int) -> int:
+    def largest_untiled(self, capacity: int) -> int:
         """Return the size of the largest tensor that ops should take whole."""
         if not self.needs_tiles(capacity):
             return int(capacity * TUNING.untiled_tensor_share)
@@ -84,7 +84,7 @@ class StepHistory:
             highs = accumulate(backwards, max)
             self._last_rises = [high - alive for high, alive in zip(highs, backwards)][::-1]
             self._last_made, self._last_growth = self._made, peak - self._start
-            # Whole tensors beat tiles only while all that the next few ops use stays resident.
+            # Untiled tensors beat tiles only while all that the next few ops use stays resident.
             crowding = [n for n, held in self._working_sets if min(8 * n, held) > capacity > 0]
             self._share_beside_tiles = min([0.9 * n / capacity for n in crowding], default=inf)
             self._all_whole_in = max(

@@ -36,7 +36,7 @@ def plan_step(
         evictions = Evictions(phases, needs, times, room, rates, host_room, 2 * start)
         if (gaps := evictions.choose()) is None:
             return None
-        by_phase = schedule(gaps, evictions.excess, times, rates.bus)
+        by_phase = schedule(gaps, evictions.excess, times, rates.copy_rate)
         plan = replace(by_phase, actions={})
         for phase, actions in sorted(by_phase.actions.items()):
             plan.actions.setdefault(phase // 2, []).extend(
@@ -44,7 +44,9 @@ def plan_step(
                 for move, storage, replays in actions
             )
     plan.seconds = simulate(trace, plan, rates, host_room)
-    plan.stalled = plan.seconds - simulate(trace, plan, rates._replace(bus=inf), plan.host_bytes)
+    plan.stalled = plan.seconds - simulate(
+        trace, plan, rates._replace(copy_rate=inf), plan.host_bytes
+    )
     return plan
 
 

@@ -19,9 +19,9 @@ class Move(Enum):
     """What happens to a storage before an op. They come in this order."""
 
     DROP = auto()
-    DOWNLOAD = auto()  # starts the D2H copy
+    D2H = auto()  # starts the D2H copy
     SWAP_OUT = auto()  # waits for that copy, and frees the memory
-    UPLOAD = auto()  # starts the H2D copy
+    H2D = auto()  # starts the H2D copy
     RESTORE = auto()  # waits for that copy, or recomputes
 
 
@@ -52,7 +52,7 @@ def timeline(trace: StepTrace, rates: Rates) -> list[float]:
     return times
 
 
-def schedule(evicted: list[Gap], excess: Any, times: list[float], bus: float) -> StepPlan:
+def schedule(evicted: list[Gap], excess: Any, times: list[float], copy_rate: float) -> StepPlan:
     """Return the plan that evicts these gaps. `excess` is what they leave at each position."""
     plan = StepPlan()
     for gap in evicted:
@@ -62,15 +62,15 @@ def schedule(evicted: list[Gap], excess: Any, times: list[float], bus: float) ->
             plan.add(gap.next, Move.RESTORE, gap)
             plan.recomputed_bytes += gap.is_dropped * gap.storage.nbytes
     swapped = [gap for gap in evicted if not gap.is_dropped]
-    _place_downloads(plan, evicted, times, excess, bus)
-    _place_uploads(plan, swapped, times, excess, bus)
+    _place_d2h(plan, evicted, times, excess, copy_rate)
+    _place_h2d(plan, swapped, times, excess, copy_rate)
     for actions in plan.actions.values():
         actions.sort(key=lambda action: action.move.value)
     return plan
 
 
-def _place_downloads(
-    plan: StepPlan, evicted: list[Gap], times: list[float], excess: Any, bus: float
+def _place_d2h(
+    plan: StepPlan, evicted: list[Gap], times: list[float], excess: Any, copy_rate: float
 ) -> None:
     """Keep PCIe busy with the copy that is due first, and free each storage once its copy is over.
 
@@ -93,23 +93,23 @@ def _place_downloads(
     ready: list[tuple[int, float, int, Gap]] = []
     safe: list[tuple[float, int, Gap]] = []  # when each copy is sure to be over
     ends: dict[Gap, float] = {}
-    delay = bus_free = busy_since = 0.0
+    delay = d2h_free = busy_since = 0.0
     for position in range(max(due, default=-1) + 1):
         now, leaving = times[position] + delay, due.get(position, ())
         while coming and coming[-1][0] <= position:
             gap = coming.pop()[1]
-            heappush(ready, (gap.leaves or 0, gap.downloaded or inf, len(coming), gap))
+            heappush(ready, (gap.leaves or 0, gap.d2h_end or inf, len(coming), gap))
         waited = max([now, *[ends.get(gap, 0.0) for gap in leaving]])
         while ready:
             running = TUNING.copy_margin * (times[position + 1] - times[position])
-            if ready[0][0] > position and bus_free > waited + running:
+            if ready[0][0] > position and d2h_free > waited + running:
                 break
             gap = heappop(ready)[-1]
-            busy_since = busy_since if bus_free > now else now
-            ends[gap] = bus_free = max(bus_free, now) + gap.storage.nbytes / bus
-            waited = bus_free if gap.leaves == position else waited
-            plan.add(position, Move.DOWNLOAD, gap)
-            sure = busy_since + TUNING.copy_margin * (bus_free - busy_since)
+            busy_since = busy_since if d2h_free > now else now
+            ends[gap] = d2h_free = max(d2h_free, now) + gap.storage.nbytes / copy_rate
+            waited = d2h_free if gap.leaves == position else waited
+            plan.add(position, Move.D2H, gap)
+            sure = busy_since + TUNING.copy_margin * (d2h_free - busy_since)
             heappush(safe, (sure, len(ends), gap))
         delay += waited - now
         for gap in leaving:
@@ -127,14 +127,16 @@ def _swap_out(plan: StepPlan, gap: Gap, position: int, excess: Any) -> None:
     plan.add(position, Move.SWAP_OUT, gap)
 
 
-def _place_uploads(
-    plan: StepPlan, swapped: list[Gap], times: list[float], excess: Any, bus: float
+def _place_h2d(
+    plan: StepPlan, swapped: list[Gap], times: list[float], excess: Any, copy_rate: float
 ) -> None:
     """Start each H2D copy early enough for those that follow it, as far as there is room."""
     latest, wanted = inf, []
     for gap in sorted(swapped, key=lambda gap: -gap.next):
         if not gap.is_final:
-            latest = min(latest, times[gap.next]) - TUNING.copy_margin * gap.storage.nbytes / bus
+            latest = (
+                min(latest, times[gap.next]) - TUNING.copy_margin * gap.storage.nbytes / copy_rate
+            )
             wanted.append((gap, bisect_right(times, latest) - 3))
     for gap, begins in reversed(wanted):
         begins = min(gap.returns, max(begins, (gap.leaves or 0) + 1))
@@ -142,16 +144,16 @@ def _place_uploads(
         begins += int(blocked[-1]) + 1 if len(blocked) else 0
         excess[begins : gap.returns] += gap.storage.nbytes
         if begins < gap.next:
-            plan.add(begins, Move.UPLOAD, gap)
+            plan.add(begins, Move.H2D, gap)
 
 
 def simulate(trace: StepTrace, plan: StepPlan, rates: Rates, host_room: int) -> float:
     """Return the seconds of a step that follows the plan."""
     ops, now, host, down, up = trace.ops, 0.0, 0.0, 0.0, 0.0
     on_disk = max(0.0, 1 - host_room / max(1, plan.host_bytes))
-    per_byte = 1 / rates.bus + on_disk / TYPICAL_DISK
-    downloads: dict[TracedStorage, float] = {}  # when the copies under way end
-    uploads: dict[TracedStorage, float] = {}
+    per_byte = 1 / rates.copy_rate + on_disk / TYPICAL_DISK
+    d2h_copies: dict[TracedStorage, float] = {}  # when the copies under way end
+    h2d_copies: dict[TracedStorage, float] = {}
     recipes: dict[TracedStorage, frozenset[int]] = {}
     for position, op in enumerate(ops):
         for move, storage, replays in plan.actions.get(position, ()):
@@ -160,16 +162,16 @@ def simulate(trace: StepTrace, plan: StepPlan, rates: Rates, host_room: int) -> 
             elif move is Move.RESTORE and storage in recipes:
                 host += PER_REPLAY * rates.launch * len(recipes[storage])
                 now = max(now, host) + sum([ops[p].seconds for p in recipes.pop(storage)])
-            elif move is Move.DOWNLOAD:
-                downloads[storage] = down = max(down, now, host) + storage.nbytes * per_byte
+            elif move is Move.D2H:
+                d2h_copies[storage] = down = max(down, now, host) + storage.nbytes * per_byte
             elif move is Move.SWAP_OUT:
                 host += PER_SWAP * rates.launch
-                now = max(now, downloads.pop(storage, 0.0))
+                now = max(now, d2h_copies.pop(storage, 0.0))
             else:
-                if storage not in uploads:
-                    uploads[storage] = up = max(up, now, host) + storage.nbytes * per_byte
+                if storage not in h2d_copies:
+                    h2d_copies[storage] = up = max(up, now, host) + storage.nbytes * per_byte
                 if move is Move.RESTORE:
-                    now = max(now, uploads.pop(storage))
+                    now = max(now, h2d_copies.pop(storage))
         host += PER_OP * rates.launch
         now = max(now, host) + op.seconds
     return now

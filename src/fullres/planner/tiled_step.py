@@ -15,7 +15,7 @@ def tiled_seconds(
     Of that peak, no cheap op could compute `stored` bytes again.
     """
     kept = min(stored, capacity // 2)  # the other half goes to the tiles under way
-    extra = _READINGS * (stored - kept) / rates.bus
+    extra = _READINGS * (stored - kept) / rates.copy_rate
     if is_asynchronous:  # on a CPU, tiles are computed again within the cache
         kernels = _READINGS * (peak - stored) * POINTWISE_PASSES / rates.memory
         extra = max(kernels + EXPOSED * extra, extra - plain)

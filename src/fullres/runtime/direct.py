@@ -24,7 +24,7 @@ def compute_directly(node: Node, costs: CostModel) -> None:
     block = result.blocks[(0,) * node.rank]
     block.origin = node.origin
     pool.retrying(lambda: pool.put(block, _tile(node, whole(node.shape))))
-    node.settle(result)
+    node.store(result)
 
 
 def _bytes_of_steps(root: Node, tile: int) -> int | None:

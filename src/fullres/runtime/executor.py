@@ -99,7 +99,9 @@ class Executor:
         if missing > 0:
             inputs = {source for node in read for source in node.inputs if source.is_stored}
             missing -= sum([node.nbytes for node in inputs])  # which may be freed on the way
-            missing -= 0 if backend.below is backend.disk else backend.below.capacity
+            missing -= (
+                0 if backend.backing_store is backend.disk else backend.backing_store.capacity
+            )
             backend.disk.require(missing - backend.disk.extents.available)
 
     def resume(self, nodes: Collection[Node]) -> None:

@@ -11,7 +11,7 @@ from ..ir.node import Node
 from ..ir.tiles import crop
 from ..ir.traversal import is_wanted, pending
 from ..memory.blocks import Block
-from ..memory.oom import InternalOOM, is_refusal
+from ..memory.oom import InternalOOM, is_oom
 from ..planner.cost_model import CostModel
 from ..planner.fusion import FusionGroup, Step
 from ..planner.schedule import Plan, Task
@@ -61,7 +61,7 @@ class Pipeline:
                 else:
                     pool.release(block)
         for node in self.kept:
-            node.settle(self.plan.results[node])
+            node.store(self.plan.results[node])
 
     def skip_unwanted(self) -> None:
         """Leave out what nobody can ask for after an error, such as the op that failed."""
@@ -77,7 +77,7 @@ class Pipeline:
         for block in self.tasks[place].reads if place < len(self.tasks) else ():
             is_next = block.uses[-1:] == [self.start + place]
             if is_next and block.tensor is None and block.handle is not None:
-                self.pool.below.expect(block.handle)
+                self.pool.backing_store.expect(block.handle)
 
     def _decode_ahead(self) -> None:
         self._decoding = max(self._decoding, self.done)
@@ -123,7 +123,7 @@ class Pipeline:
             try:
                 computed = pool.retrying(lambda: run_tile(group, steps, program, costs.piecewise))
             except RuntimeError as error:
-                if not is_refusal(error):
+                if not is_oom(error):
                     raise
                 self._too_large[group] = size
             else:

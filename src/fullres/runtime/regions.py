@@ -73,7 +73,7 @@ class Regions:
                 stored.blocks[index].origin = node.origin
                 put = partial(self.pool.put, stored.blocks[index])
                 self._read(parts[node], relative(grid.box(index), box), put)
-        node.settle(stored)
+        node.store(stored)
 
     def _add_up(self, regions: Iterator[tuple[Box, dict[Node, Node]]]) -> None:
         totals: dict[Node, BlockArray] = {}
@@ -89,7 +89,7 @@ class Regions:
                     block = totals[node].blocks[(0,) * node.rank]
                     self.pool.retrying(partial(self.pool.put, block, tile))
         for node, total in totals.items():
-            node.settle(total)
+            node.store(total)
 
     def _each(
         self, goal: Goal, size: Shape, boxes: list[Box]

@@ -37,7 +37,7 @@ class Timers:
         if self._rate:
             self._transferred = self.transferring()
             self._moved = self.pool.spilled + self.pool.fetched
-        self._rate = self.pool.below.bytes_per_second
+        self._rate = self.pool.backing_store.bytes_per_second
         again = {group for group in pipeline.plan.groups if group.node in self._computed}
         if pipeline.done:
             again.clear()

@@ -91,7 +91,7 @@ def test_a_budget_without_spills_has_room_for_all_tensors_even_if_some_outlive_t
     assert min(offer.budget_bytes for offer in report.larger_budgets) > 9 * 32 * MIB
 
 
-def test_the_remedies_and_the_room_that_spills_took(device):
+def test_the_strategies_and_the_room_that_spills_took(device):
     x, weight = arguments(1024)  # 32 MiB for each activation
     weight = weight.detach().to(device).requires_grad_()
     with tiled("2MiB", room=8 * MIB, device=device, host_limit="64MiB") as run:

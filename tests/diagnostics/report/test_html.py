@@ -101,7 +101,7 @@ def test_runs_at_the_edges(change, words):
     assert words in Parsed(report.to_html()).text
 
 
-def test_the_summary_and_the_page_give_each_remedy(tmp_path):
+def test_the_summary_and_the_page_give_each_strategy(tmp_path):
     sizes = "kept", "spilled", "recomputed", "tiled", "peak_host", "peak_disk"
     figures = {f"{name}_bytes": (n + 11) << 20 for n, name in enumerate(sizes)}
     report = Report("cuda:0", 1 << 30, 0, 0, 0, 1.0, {"relu": 1}, ())

@@ -20,7 +20,7 @@ from .schema import (
     ReportedWarning,
     TiledOp,
     Times,
-    WholeOp,
+    UntiledOp,
 )
 from .text import failure_of, was_short
 
@@ -50,7 +50,7 @@ def gather(session: Session, seconds: float) -> Report:
         transferring=round(timers.transferring(), 4),
     )
     untiled = [
-        WholeOp(o.op, o.place, *sizes, _code(o)) for o, sizes in monitor.op_stats.untiled.items()
+        UntiledOp(o.op, o.place, *sizes, _code(o)) for o, sizes in monitor.op_stats.untiled.items()
     ]
     pace = engine.pace.read()
     lead = max(0.0, seconds - monitor.age())  # before the first op
@@ -104,7 +104,7 @@ def _larger_budgets(engine: Engine, times: Times, pace: Pace | None) -> tuple[La
         return ()
     least = pool.limit * 5 // 4
     # The engine leaves a step alone once it fits in two thirds of the budget.
-    plain = _round_up(max(least, monitor.plain_peak * 8 // 5 + pool.other))
+    plain = _round_up(max(least, monitor.plain_peak * 8 // 5 + pool.untracked))
     overhead, waiting = round(times.waiting + times.recomputing + times.planning, 4), times.waiting
     if pace is not None and engine.backend.is_asynchronous:  # The host's times say little there.
         overhead = waiting = round(monitor.backward_passes * (pace.seconds - pace.plain), 4)
@@ -113,7 +113,7 @@ def _larger_budgets(engine: Engine, times: Times, pace: Pace | None) -> tuple[La
     # once they all fit. A share of the budget goes to the allocator's gaps.
     # The room is no measure of that share once a GPU's limit has been lifted at the end.
     usable = min(max(0.25, (pool.room + pool.held) / pool.limit), _MOST_USABLE)
-    unspilled = _round_up(max(least, int((monitor.plain_peak + pool.other) / usable)))
+    unspilled = _round_up(max(least, int((monitor.plain_peak + pool.untracked) / usable)))
     if pool.spilled and (unspilled < plain or not offers):
         offers.insert(0, LargerBudget(unspilled, "spilling", waiting))
     return tuple(offers or [LargerBudget(plain, "recomputing", overhead)])

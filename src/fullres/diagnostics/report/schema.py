@@ -9,7 +9,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class WholeOp:
+class UntiledOp:
     """A large op that ran untiled while memory was short."""
 
     op: str
@@ -100,7 +100,7 @@ class ReportFields:
     seconds: float
     ops_tiled: dict[str, int]
     """The number of calls of each op that ran in tiles."""
-    ops_whole: tuple[WholeOp, ...]
+    ops_whole: tuple[UntiledOp, ...]
     """The large ops that were not split, with the largest first."""
     plain_peak_bytes: int = 0
     """The tensors that plain PyTorch would have held at once, without kernel workspaces."""

@@ -1,4 +1,4 @@
-"""The memory and arithmetic of an op on whole tensors, worked out quickly from its shapes.
+"""The memory and arithmetic of an op on untiled tensors, worked out quickly from its shapes.
 
 A meta kernel takes up to milliseconds for each new shape, which a GPU would spend waiting. These
 formulas cover the common ops. They may be a little off, since the allocator has the last word.
@@ -66,7 +66,7 @@ def workspace_of(call: OpCall, pool: MemoryPool) -> int:
 def scratch_of(call: OpCall) -> int:
     """Return a generous guess at the scratch memory of a kernel that cannot be tried twice."""
     info = call.info
-    if info.is_repeatable or info.is_foreach or info.is_collective or info.overwrites:
+    if info.is_retryable or info.is_foreach or info.is_collective or info.overwrites:
         return 0
     if not info.in_place:  # Such as a sort with `out=`, or the kernel of a library.
         least = _LEAST_SCRATCH if info.is_recurrent or info.op.namespace != "aten" else 0

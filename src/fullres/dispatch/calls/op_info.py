@@ -90,7 +90,7 @@ class OpInfo:
         self.functional = _functional_twin(op, self.name) if self.in_place else op
         self.is_pointwise = namespace == "aten" and self._is_pointwise()
         # Whether a call that ran out of memory has changed nothing. These allocate first.
-        self.is_repeatable = not self.written or self.is_pointwise or self.is_norm or self.is_rng
+        self.is_retryable = not self.written or self.is_pointwise or self.is_norm or self.is_rng
         self.rule, self.last_resort = self._rule(f"{namespace}::{self.name}")
         self.is_composite = self.rule is None and torch_private.is_composite(op)
         self.is_redirected = self.is_composite or name in _REDIRECTED
@@ -101,7 +101,7 @@ class OpInfo:
         self.is_simple = name == "_local_scalar_dense" or (
             namespace == "aten"
             and self.rule is not None
-            and self.is_repeatable
+            and self.is_retryable
             and not (self.is_random or self.is_view or self.merges_statistics)
             and not any("Tensor" in str(a.type) for a in schema.arguments if a.kwarg_only)
         )

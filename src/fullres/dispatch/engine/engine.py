@@ -1,4 +1,4 @@
-"""Decides, op by op, between PyTorch's own kernel on whole tensors and the op's rule."""
+"""Decides, op by op, between PyTorch's own kernel on untiled tensors and the op's rule."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -21,12 +21,12 @@ from ..calls.footprint import footprint
 from ..calls.meta import Prediction, predict
 from ..calls.op_info import OpCall
 from ..execute import foreach_tiles, lazy
-from ..execute.eager import run_whole
+from ..execute.eager import run_untiled
 from ..execute.random_ops import RandomOps
 from ..offload.streaming import StateStreamer
-from ..policy.base import NOT_RUN, Router
-from ..policy.cpu import TilesFirst
-from ..policy.gpu import WholeFirst
+from ..policy.base import NOT_RUN, Policy
+from ..policy.cpu import CpuPolicy
+from ..policy.gpu import GpuPolicy
 from ..policy.pace import PaceMeter
 from ..policy.step_runner import StepRunner
 from ..pytorch import torch_private
@@ -64,7 +64,9 @@ class Engine:
         self.on_backward_end, self._tile = on_backward_end, tile
         if earlier is None:
             self.storages = storages = StorageTable(self.device)
-            storages.pool = MemoryPool(limit, self.device, backend.probe, backend.below, storages)
+            storages.pool = MemoryPool(
+                limit, self.device, backend.probe, backend.backing_store, storages
+            )
         else:
             backend.continue_from(earlier.backend)
             self.storages = earlier.storages
@@ -72,7 +74,7 @@ class Engine:
             if self.forced and self.storages.offloading:
                 self.storages.offloading.close()
         self.pool: MemoryPool = self.storages.pool
-        self.pool.on_refusal = self._follow_other_programs
+        self.pool.on_oom = self._follow_other_programs
         self.updates: UpdateQueue | None = None
         self._between_tasks = between_tasks
         self.executor: Executor = Executor(CostModel(self.pool, backend, tile), self._after_task)
@@ -81,23 +83,23 @@ class Engine:
         self.random_ops = RandomOps(self.pool, 0)
         self._set_sizes()
         self.storages.smallest = min(TRACKED, self.storages.tile)
-        self.router: Router = (
-            WholeFirst(backend, self.materializer, self.large, self._defer)
+        self.policy: Policy = (
+            GpuPolicy(backend, self.materializer, self.large, self._defer)
             if backend.is_asynchronous and not self.forced
-            else TilesFirst(backend, self.materializer, self.large, self.forced)
+            else CpuPolicy(backend, self.materializer, self.large, self.forced)
         )
         if backend.is_asynchronous:  # A copy must come after the kernels of every stream.
-            self.pool.before_eviction = self.router.enter_pressure
+            self.pool.before_eviction = self.policy.enter_pressure
         self._meter, self._batch_search = UsageMeter(self.executor), BatchSearch(self.storages)
         self.observer = observe(self)
         self.pace, self._lost_seconds = PaceMeter(backend.timestamp), 0.0
         self.steps: StepRunner | None = None
         self.streamer: StateStreamer | None = None
-        if isinstance(self.router, WholeFirst):
-            self.streamer = StateStreamer(self.router.offloader)
+        if isinstance(self.policy, GpuPolicy):
+            self.streamer = StateStreamer(self.policy.evictor)
             self.updates = UpdateQueue(self.streamer, self._run)
             self.steps = StepRunner(
-                self.router, self.pace, lambda: self.observer.in_backward is None, self.streamer
+                self.policy, self.pace, lambda: self.observer.in_backward is None, self.streamer
             )
         self._backward_passes: set[int] = set()
         self._deferred = self.final_peak = self._helped = 0
@@ -115,7 +117,11 @@ class Engine:
             raise
         except RuntimeError as error:
             # Where little memory can be pinned, as under WSL2, the slabs may have taken it all.
-            if is_host(call.device) and is_pinning_refused(error) and self.pool.below.unpin():
+            if (
+                is_host(call.device)
+                and is_pinning_refused(error)
+                and self.pool.backing_store.unpin()
+            ):
                 torch_private.empty_pinned_cache()
                 return self.run(call)
             if not isinstance(error, torch.OutOfMemoryError):
@@ -142,7 +148,7 @@ class Engine:
         """Run the optimiser's calls that are queued."""
         if self.updates is not None and self.updates.calls:
             try:
-                self.router.enter_pressure()
+                self.policy.enter_pressure()
                 self.updates.run()
             except InternalOOM as oom:
                 raise self.budget_error(oom, "the optimiser's step") from None
@@ -155,22 +161,22 @@ class Engine:
     def evaluate(self, tensors: Iterable[Tensor]) -> None:
         """Compute these tensors in one go, so that they share the passes over their inputs."""
         records = filter(None, map(self.storages.find, tensors))
-        self.materializer.settle(list(dict.fromkeys(records)))
+        self.materializer.evaluate(list(dict.fromkeys(records)))
 
     def usage(self) -> Usage:
-        """Return how many bytes each remedy has served so far, and what set the pace."""
-        return self._meter.read(self.router.replayed_bytes)
+        """Return how many bytes each strategy has served so far, and what set the pace."""
+        return self._meter.read(self.policy.replayed_bytes)
 
     def step_peak(self) -> int:
         """Return the most memory in use since the last call."""
         highest, self.storages.highest = self.storages.highest, self.storages.nbytes
-        return highest + self.pool.other
+        return highest + self.pool.untracked
 
     def was_short(self) -> bool:
         """Return whether anything has been evicted or tiled since the last call, or still is."""
         before = self._helped
-        self._helped = self.pool.spilled + self._meter.tiled_bytes + self.router.replayed_bytes
-        is_short = self.router.under_pressure or self.storages.virtual_bytes
+        self._helped = self.pool.spilled + self._meter.tiled_bytes + self.policy.replayed_bytes
+        is_short = self.policy.under_pressure or self.storages.virtual_bytes
         is_short = is_short or (self.streamer is not None and self.streamer.is_awake)
         return bool(is_short) or before != self._helped
 
@@ -178,7 +184,7 @@ class Engine:
         """Let a GPU's tensors come back as far as it has room, now that the budget is ending."""
         probe = self.backend.probe
         if not self.materializer.can_map:  # Otherwise what does not fit goes to a file.
-            self.final_peak, self.pool.on_refusal = probe.peak(), lambda: None
+            self.final_peak, self.pool.on_oom = probe.peak(), lambda: None
             probe.stop()
             self.pool.widen(probe.used() + probe.spare())
 
@@ -197,7 +203,7 @@ class Engine:
             if self.streamer is not None and self.streamer.is_awake:
                 self.streamer.sleep()
             self.pace.close()
-            self.router.close()
+            self.policy.close()
             self.backend.probe.stop()
 
     def close(self) -> None:
@@ -221,7 +227,7 @@ class Engine:
         self.executor.costs.resize(piece)
         self.large = piece + 1 if self.forced else piece // 4  # from here on, results stay lazy
         # Up to this size, a gradient is resident when `backward` returns.
-        self.comfortable = self.pool.limit // 8
+        self.threshold = self.pool.limit // 8
 
     def _follow_other_programs(self) -> None:
         """Work in what other programs have left of the budget."""
@@ -232,7 +238,7 @@ class Engine:
             probe.cap(limit)
             self.pool.resize(limit)
             self._set_sizes()
-            self.router.resize(self.large)
+            self.policy.resize(self.large)
 
     def _error(self, message: str) -> BudgetError:
         return BudgetError(
@@ -248,15 +254,15 @@ class Engine:
         turns = (number >= 0) is not self.observer.in_backward
         if turns or call.records or info.name == "convolution":
             self.observer.before_op(call)
-        if self.router.under_pressure or (call.virtual and self.backend.is_asynchronous):
-            self.router.enter_pressure()
+        if self.policy.under_pressure or (call.virtual and self.backend.is_asynchronous):
+            self.policy.enter_pressure()
         if call.records and self.storages.virtual_bytes and (excess := self._batch_search.excess()):
             raise self._error(excess)
         if call.virtual and info.name in _OF_NO_MEMORY:
             return _OF_NO_MEMORY[info.name]
         if self.updates is not None and (call.virtual or info.is_foreach) and self._queues(call):
             return self.updates.add(call)
-        if (returned := self.router.try_eagerly(call, number)) is not NOT_RUN:
+        if (returned := self.policy.try_eagerly(call, number)) is not NOT_RUN:
             return returned
         if info.is_foreach and (returned := self._by_element(call)) is not NOT_RUN:
             return returned
@@ -267,7 +273,7 @@ class Engine:
         try:
             return self._whole(call, prediction)
         except (InternalOOM, torch.OutOfMemoryError):
-            if not has_rule or not info.is_repeatable or not (built := self._build(call)):
+            if not has_rule or not info.is_retryable or not (built := self._build(call)):
                 raise
         return self._commit(call, built)
 
@@ -285,13 +291,13 @@ class Engine:
             if away + max(0, footprint(call).nbytes - self.pool.room) <= streamer.window:
                 return False
             streamer.wake()
-        self.router.enter_pressure()
+        self.policy.enter_pressure()
         return True
 
     def _worth_deferring(self, call: OpCall, prediction: Prediction) -> bool:
         if call.device != self.device:
             return call.info.name in ("copy", "_to_copy")
-        return self.router.prefers_tiles(call, prediction)
+        return self.policy.prefers_tiles(call, prediction)
 
     def _build(self, call: OpCall) -> lazy.Built | None:
         info, layouts = call.info, predict(call, exact=True).results
@@ -315,7 +321,7 @@ class Engine:
     def _let_wait(self, target: Tensor) -> None:
         """Make a gradient that is being accumulated into lazy, so that the sum can wait too."""
         record = self.storages.track(target)
-        entire = 0 < target.nbytes == record.nbytes <= self.comfortable
+        entire = 0 < target.nbytes == record.nbytes <= self.threshold
         if not record.is_virtual and entire and self.storages.can_move(record):
             self.storages.make_lazy(record, spill=False)
             self.materializer.waiting[record.key] = record
@@ -346,10 +352,10 @@ class Engine:
         return results[0] if built.single else tuple(results)
 
     def _whole(self, call: OpCall, prediction: Prediction) -> Any:
-        returned = run_whole(self.materializer, call, prediction)
+        returned = run_untiled(self.materializer, call, prediction)
         size = max([prediction.nbytes, *[r.nbytes for r in call.virtual if not r.is_virtual]])
         if size >= self.large and (call.info.rule is None or call.info.last_resort):
-            self.observer.ran_whole(call.info.name, size)
+            self.observer.ran_untiled(call.info.name, size)
         return returned
 
     def _by_element(self, call: OpCall) -> Any:
@@ -385,14 +391,14 @@ class Engine:
     def finish_backward(self, number: int) -> None:
         """Materialize the gradients before `backward` returns, for code that reads them unseen."""
         self._backward_passes = {n for n in self._backward_passes if n < number}
-        virtual = [s for s in self.storages.virtual_records() if s.born_in == number]
+        virtual = [s for s in self.storages.virtual_records() if s.graph_task_id == number]
         swapped = [s for s in virtual if s.state is State.SWAPPED]
         if swapped and self.streamer and sum([s.nbytes for s in swapped]) > self.pool.room:
             self.streamer.wake()  # They would only push each other out.
             virtual = [s for s in virtual if s.state is not State.SWAPPED]
         due = [
             *self.materializer.waiting.values(),
-            *[s for s in virtual if s.nbytes <= self.comfortable],
+            *[s for s in virtual if s.nbytes <= self.threshold],
         ]
         self.materializer.waiting.update((record.key, record) for record in due)
         self.materializer.materialize(due)
@@ -402,9 +408,9 @@ class Engine:
         if self.steps is None and not self._backward_passes:
             timers, before = self.executor.timers, self._lost_seconds
             self._lost_seconds = timers.planning + timers.recomputing + self.pool.waited
-            is_short = self.router.under_pressure and not self.forced
+            is_short = self.policy.under_pressure and not self.forced
             self.pace.end_step(self._lost_seconds - before if is_short else None)
-        (self.steps or self.router).end_backward(number)
+        (self.steps or self.policy).end_backward(number)
         if self.streamer is not None and not self._backward_passes:
             self.streamer.end_backward()
         self.observer.backward_ended()

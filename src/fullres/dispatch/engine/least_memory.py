@@ -23,7 +23,7 @@ class Requirement(NamedTuple):
 
 
 def untiled(call: OpCall) -> Requirement:
-    """Return what the call takes on whole tensors."""
+    """Return what the call takes on untiled tensors."""
     prediction = predict(call)
     dense = [t for t in call.tensors if t.layout is torch.strided and not t.is_nested]
     sizes = {torch_private.storage_key(t) or id(t): torch_private.storage_size(t) for t in dense}

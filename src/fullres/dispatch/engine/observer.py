@@ -23,8 +23,8 @@ class Observer(Protocol):
     def deferred(self, built: Built) -> None:
         """See an op that went through its tiling rule, before any of its nodes is computed."""
 
-    def ran_whole(self, op: str, nbytes: int) -> None:
-        """See a large op that had to run on whole tensors while memory was short."""
+    def ran_untiled(self, op: str, nbytes: int) -> None:
+        """See a large op that had to run on untiled tensors while memory was short."""
 
     def memory_changed(self) -> None:
         """Note that tensors have been made, so that the use of memory may have a new peak."""
@@ -53,4 +53,4 @@ class Unobserved:
     def before_op(self, *events: object) -> None:
         """Ignore what happens."""
 
-    deferred = ran_whole = memory_changed = backward_ended = passed_unseen = close = before_op
+    deferred = ran_untiled = memory_changed = backward_ended = passed_unseen = close = before_op

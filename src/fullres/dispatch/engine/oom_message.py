@@ -119,5 +119,5 @@ def _unspillable(storages: StorageTable, own: set[StorageRecord]) -> dict[str, i
         "is in tensors whose address NumPy, DDP or other code outside PyTorch's ops holds": escaped,
         "is in tensors that are in use, or whose storage the program holds": in_use,
         "is not in large dense tensors, but in the program's own arrays, in small, sparse or "
-        "oneDNN tensors, or in the caches of libraries": storages.pool.other,
+        "oneDNN tensors, or in the caches of libraries": storages.pool.untracked,
     }

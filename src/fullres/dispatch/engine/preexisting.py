@@ -22,7 +22,7 @@ def register(storages: StorageTable, alive: Iterable[LiveStorage], limit: int) -
     for tensor, holder, is_result, is_exported in alive:
         if not is_result:
             storages.exposed.add(storage_of(tensor))
-        storages.notice(tensor, activation=is_result)
+        storages.register(tensor, activation=is_result)
         if is_exported:
             storages.escape([tensor])
         elif (record := storages.find(tensor)) is not None and record.counted:

@@ -202,7 +202,7 @@ class UpdateQueue:
         record, source = storages.find(promised), storages.find(result)
         assert record is not None
         if source is not None and source.state is State.SWAPPED:
-            self.streamer.offloader.make_readable(source)
+            self.streamer.evictor.make_readable(source)
         if source is not None and source.node is not None:
             record.view, record.dtype = source.view, source.dtype
             record.move_to(State.LAZY, source.node)

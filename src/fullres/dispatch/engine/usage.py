@@ -10,7 +10,7 @@ Bottleneck = Literal["host", "kernels", "bus", "disk"]
 
 @dataclass(frozen=True)
 class Usage:
-    """Totals over all steps so far. One tensor can count under several remedies."""
+    """Totals over all steps so far. One tensor can count under several strategies."""
 
     kept_bytes: int  # of activations that were resident when their backward pass began
     swapped_bytes: int  # written to host memory or to disk
@@ -35,7 +35,9 @@ class UsageMeter:
             recomputed_bytes=replayed_bytes + self.executor.timers.recomputed.total(),
             tiled_bytes=self.tiled_bytes,
             bottleneck=self._bottleneck(),
-            peak_host_bytes=0 if backend.below is backend.disk else backend.below.size,
+            peak_host_bytes=0
+            if backend.backing_store is backend.disk
+            else backend.backing_store.size,
             peak_disk_bytes=backend.disk.size,
         )
 
@@ -45,7 +47,7 @@ class UsageMeter:
         busy: dict[Bottleneck, float] = {"kernels": timers.computing + timers.recomputing}
         if costs.backend.is_asynchronous:
             busy["kernels"], busy["host"] = costs.clock.kernel_seconds, costs.clock.host_seconds
-            busy["bus"] = pool.spilled and max(pool.spilled, pool.fetched) / costs.bus
+            busy["bus"] = pool.spilled and max(pool.spilled, pool.fetched) / costs.copy_rate
         else:
             busy["host"] = timers.planning
         disk = costs.backend.disk

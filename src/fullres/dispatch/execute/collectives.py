@@ -21,7 +21,7 @@ def run_collective(storages: StorageTable, call: OpCall) -> Any:
     The others end with a call on a `Work`, which no mode sees.
     """
     for tensor in call.tensors:
-        storages.notice(tensor, activation=False)
+        storages.register(tensor, activation=False)
     records = call.locate(storages).records
     storages.touch(records)
     with storages.locked(records):
@@ -35,7 +35,7 @@ def run_collective(storages: StorageTable, call: OpCall) -> Any:
                 record.busy -= 1
         return returned
     for tensor in results:
-        storages.notice(tensor, activation=False)
+        storages.register(tensor, activation=False)
     if "functional" not in call.info.op.namespace or not results:
         storages.escape([*call.tensors, *results])
         return returned

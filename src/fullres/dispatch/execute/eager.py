@@ -1,4 +1,4 @@
-"""Runs an op with PyTorch's own kernel on whole tensors."""
+"""Runs an op with PyTorch's own kernel on untiled tensors."""
 
 from contextlib import suppress
 from functools import partial
@@ -40,11 +40,11 @@ def run_eagerly(storages: StorageTable, call: OpCall) -> Any:
             if tensor.layout is not torch.strided:
                 storages.escape_parts(tensor)
             elif info.written or tensor.is_nested or tensor.nbytes >= storages.smallest:
-                storages.notice(tensor, call.makes_activation())
+                storages.register(tensor, call.makes_activation())
     return returned
 
 
-def run_whole(materializer: Materializer, call: OpCall, prediction: Prediction) -> Any:
+def run_untiled(materializer: Materializer, call: OpCall, prediction: Prediction) -> Any:
     """Materialize what the call reads, make room for it, and run it."""
     storages, pool, info = materializer.storages, materializer.pool, call.info
     call = _with_excerpts(materializer, call)
@@ -77,7 +77,7 @@ def run_whole(materializer: Materializer, call: OpCall, prediction: Prediction) 
         if not pool.make_room(need) and least >= TRACKED and not pool.has_room(least):
             raise oom()
         plainly = partial(run_eagerly, storages, call)
-        if info.is_repeatable:
+        if info.is_retryable:
             return pool.retrying(plainly)
         if pool.probe.is_capped and call.device == pool.device:
             reserve_for(pool, call, least)

@@ -41,7 +41,7 @@ _TAKE_HOST_ARGUMENTS = {
 
 @dataclass
 class Built:
-    """The nodes of one op. Nothing has changed yet, so it can still run whole instead."""
+    """The nodes of one op. Nothing has changed yet, so it can still run untiled instead."""
 
     results: list[tuple[Node | None, Any]]  # with a layout, or with a result that is no tensor
     writes: list[tuple[Tensor, Node]]

@@ -118,7 +118,7 @@ class RandomOps:
             for index in stored.grid.indices():
                 if not self.pool.make_room(24 * length):
                     raise InternalOOM(24 * length)
-                # A kernel allocates first, so a refusal leaves the stream as it was.
+                # A kernel allocates first, so an OOM leaves the stream as it was.
                 chunk = self.pool.retrying(partial(generate, length))
                 if is_mask:
                     chunk = self.pool.retrying(partial(pack, chunk))

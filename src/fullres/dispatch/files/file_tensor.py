@@ -11,7 +11,7 @@ from torch import Tensor
 from ..calls.op_info import OpCall, info_of, map_tensors
 from ..execute import quantile
 from ..pytorch import torch_private
-from . import standby
+from . import unbounded
 
 
 class FileTensor(Tensor):
@@ -26,7 +26,7 @@ class FileTensor(Tensor):
             issubclass(kind, FileTensor) or torch_private.is_plain_type(kind) for kind in types
         ):
             return NotImplemented
-        info, is_watched = info_of(op), standby.is_watched()
+        info, is_watched = info_of(op), unbounded.is_watched()
         if info.is_composite:
             return quantile.expand(op, args, kwargs or {})
         aliases: list[tuple[Tensor, Tensor]] = []
@@ -43,16 +43,16 @@ class FileTensor(Tensor):
                     torch_private.take_geometry(tensor, alias)
                     return tensor
             # `nn.Parameter` insists that `detach` keep the type.
-            keeps_type = info.name == "detach" or (not is_watched and standby.record_of(result))
+            keeps_type = info.name == "detach" or (not is_watched and unbounded.record_of(result))
             return as_file_tensor(result) if keeps_type else result
 
         call = OpCall(info, *map_tensors(unwrap, (args, kwargs or {})))
-        if is_watched or not standby.is_involved(call):
+        if is_watched or not unbounded.is_involved(call):
             return map_tensors(rewrap, call.run(call.args))
-        return map_tensors(rewrap, standby.run(call, None))
+        return map_tensors(rewrap, unbounded.run(call, None))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        if not standby.record_of(self):
+        if not unbounded.record_of(self):
             return repr(as_plain(self))
         return f"tensor(<in a file>, size={tuple(self.shape)}, dtype={self.dtype})"
 
@@ -61,7 +61,9 @@ class FileTensor(Tensor):
 
     def as_subclass(self, cls: Any) -> Any:
         kind = getattr(cls, "own_type", cls)
-        is_lazy = standby.record_of(self) and not standby.is_watched() and not self.requires_grad
+        is_lazy = (
+            unbounded.record_of(self) and not unbounded.is_watched() and not self.requires_grad
+        )
         if is_lazy and (kind is Tensor or kind is FileTensor):
             return as_file_tensor(self)
         if is_lazy and torch_private.is_plain_type(kind):
@@ -88,7 +90,7 @@ def _in_a_file(kind: type[Tensor]) -> type[Tensor]:
         return kind.__torch_function__(func, own_types, args, kwargs)
 
     def reduce(tensor: Tensor, protocol: Any) -> Any:
-        values = standby.exposed(as_plain(tensor), "__reduce_ex__")
+        values = unbounded.exposed(as_plain(tensor), "__reduce_ex__")
         return with_type(values, kind, vars(tensor)).__reduce_ex__(protocol)
 
     def deepcopy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
@@ -116,7 +118,7 @@ def as_file_tensor(tensor: Tensor) -> Tensor:
 
 def read_whole(tensor: Tensor) -> Tensor:
     """Return a plain tensor with all the values in memory."""
-    standby.materialize(tensor)
+    unbounded.materialize(tensor)
     return as_plain(tensor)
 
 
@@ -132,7 +134,7 @@ def _on_plain(name: str) -> Callable[..., Any]:
 
     def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         plain = as_plain(tensor)
-        resident = plain if standby.is_watched() else standby.exposed(plain, name)
+        resident = plain if unbounded.is_watched() else unbounded.exposed(plain, name)
         returned = getattr(resident, name)(*args, **kwargs)
         if returned is plain:
             return tensor
@@ -141,6 +143,6 @@ def _on_plain(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in (*torch_private.EXPORTS, *torch_private.PEEKS, *standby.READERS):
+for _name in (*torch_private.EXPORTS, *torch_private.PEEKS, *unbounded.READERS):
     if hasattr(Tensor, _name):
         setattr(FileTensor, _name, _on_plain(_name))

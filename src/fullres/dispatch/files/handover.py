@@ -13,7 +13,7 @@ from ...ir.node import Node
 from ..engine.engine import Engine
 from ..pytorch import torch_private
 from ..storage.record import StorageRecord
-from . import standby
+from . import unbounded
 from .file_tensor import FileTensor, as_file_tensor
 from .graph_copy import is_intact, portable, reads_a_file, stored_inputs
 
@@ -29,11 +29,11 @@ class Handover:
         self.nodes: dict[StorageRecord, Node] = {}  # for the budget's storages that leave it
         self._plain: list[Tensor] = []
         self._stuck: list[Tensor] = []
-        if not standby.engines:
+        if not unbounded.engines:
             return
         leaving = budget.storages.virtual_records() if budget else []
         leaving = [record for record in leaving if record.node and reads_a_file(record.node)]
-        waiting = [r for e in standby.engines.values() for r in e.storages.virtual_records()]
+        waiting = [r for e in unbounded.engines.values() for r in e.storages.virtual_records()]
         named = _named({record.key for record in (*leaving, *waiting)}) if retype else {}
         copies: dict[Node, Node] = {}
         for record in leaving:
@@ -50,17 +50,17 @@ class Handover:
                 self._stuck += tensors
 
     def carry_out(self) -> None:
-        with standby.in_use():
+        with unbounded.in_use():
             for record, node in self.nodes.items():
                 assert self._budget is not None
-                storages = standby.engine_for(self._budget.device).storages
+                storages = unbounded.engine_for(self._budget.device).storages
                 self._budget.storages.hand_over(record, storages, node)
             # A view holds its base, which is free to change only after it.
             for tensor in sorted(self._plain, key=lambda t: torch_private.base_of(t) is None):
                 if not isinstance(tensor, FileTensor):
                     torch_private.become(tensor, as_file_tensor(tensor))
             for tensor in self._stuck:
-                standby.materialize(tensor)
+                unbounded.materialize(tensor)
 
     def _is_light(self, node: Node, copies: dict[Node, Node]) -> bool:
         """Return whether the weights and statistics that a node needs can be copied."""

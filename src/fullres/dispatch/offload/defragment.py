@@ -15,7 +15,7 @@ from ...memory.fragmentation import cheapest_ranges
 from ...sizes import MIB
 from ..pytorch import torch_private
 from ..storage.record import StorageRecord
-from .evictor import Offloader
+from .evictor import Evictor
 from .swap import bytes_in
 
 _LARGE = MIB  # the allocator keeps smaller tensors in segments of their own
@@ -26,27 +26,27 @@ _MOST_RAISES = 3  # of the headroom
 class Compactor:
     """A copy within the device costs less than any eviction, so a storage moves if it can."""
 
-    def __init__(self, offloader: Offloader, heap: Heap) -> None:
-        self.offloader, self.heap, self.swapper = offloader, heap, offloader.swapper
-        self.storages, self.pool, self.costs = offloader.storages, offloader.pool, offloader.costs
+    def __init__(self, evictor: Evictor, heap: Heap) -> None:
+        self.evictor, self.heap, self.swapper = evictor, heap, evictor.swapper
+        self.storages, self.pool, self.costs = evictor.storages, evictor.pool, evictor.costs
         self.pool.defragment = self.clear_range
         self._seconds = 0.0  # that the host has spent in this step on reading the heap's layout
 
     def end_step(self) -> None:
-        """Keep more memory free from now on, if refusals have cost more than evicting it would."""
+        """Keep more memory free from now on, if OOMs have cost more than evicting it would."""
         pool, more = self.pool, self.pool.limit // 20
-        if self._seconds > 2 * more / self.costs.bus:
+        if self._seconds > 2 * more / self.costs.copy_rate:
             pool.headroom = min(pool.headroom + more, _MOST_RAISES * more)
         self._seconds = 0.0
 
     def gather(self) -> None:
         """Put all resident storages side by side in one new segment, by way of the host."""
-        if sum([record.nbytes for record in self._large()]) > self.pool.below.capacity:
+        if sum([record.nbytes for record in self._large()]) > self.pool.backing_store.capacity:
             return
         records = self._swap_all_out()
         self.heap.reserve(self.pool.limit)
         for record in records:
-            self.offloader.bring_back(record)
+            self.evictor.bring_back(record)
 
     def release_segments(self) -> list[StorageRecord]:
         """Swap out the storages that keep segments reserved, and return them."""
@@ -59,21 +59,21 @@ class Compactor:
         return records
 
     def _swap_all_out(self) -> list[StorageRecord]:
-        offloader, storages = self.offloader, self.storages
-        offloader.collect()
-        for record in list(self.swapper.uploads):
-            offloader.cancel_upload(record)
+        evictor, storages = self.evictor, self.storages
+        evictor.collect()
+        for record in list(self.swapper.h2d_copies):
+            evictor.cancel_h2d(record)
         records = [r for r in self._large() if not r.borrows and storages.can_move(r)]
         for record in records:
-            offloader.swap_out(record)
+            evictor.swap_out(record)
         return records
 
-    def clear_range(self, refusal: str, operands: Sequence[object]) -> bool:
+    def clear_range(self, message: str, operands: Sequence[object]) -> bool:
         """Clear the cheapest range that serves a refused request, and say whether there was one.
 
         The storages among `operands` may move, but stay resident.
         """
-        began, heap = perf_counter(), self.heap.map(refusal, self.pool.limit)
+        began, heap = perf_counter(), self.heap.map(message, self.pool.limit)
         self._seconds += perf_counter() - began
         if heap is None or self.storages.freezes:
             return False
@@ -89,12 +89,12 @@ class Compactor:
         for occupant in sorted(leaving, key=lambda occupant: -occupant.nbytes):
             if isinstance(occupant, Block):
                 self.pool.spill(occupant)
-            elif occupant in self.swapper.uploads:
-                self.offloader.cancel_upload(occupant)
+            elif occupant in self.swapper.h2d_copies:
+                self.evictor.cancel_h2d(occupant)
             elif occupant.counted:
                 moves = self._should_move(occupant, movable)
                 if not (moves and self._move(occupant, ranges, plugs)) and not occupant.busy:
-                    self.offloader.evict_now(occupant)
+                    self.evictor.evict_now(occupant)
         return bool(leaving)
 
     def _large(self) -> list[StorageRecord]:
@@ -105,7 +105,7 @@ class Compactor:
         self, movable: int, operands: Sequence[object]
     ) -> dict[int, tuple[float, StorageRecord | Block]]:
         """Return, by address, all that can leave its place, with the seconds that this costs."""
-        offloader, costs, bus = self.offloader, self.costs, self.costs.bus
+        evictor, costs, copy_rate = self.evictor, self.costs, self.costs.copy_rate
         occupants: dict[int, tuple[float, StorageRecord | Block]] = {}
         for record in self._large():
             storage, locks = record.storage(), operands.count(record)
@@ -115,30 +115,30 @@ class Compactor:
                 if self._should_move(record, movable):
                     occupants[address] = costs.launch + 2 * record.nbytes / costs.bandwidth, record
                 elif not locks:
-                    occupants[address] = offloader.eviction_seconds(record), record
-        for record, upload in self.swapper.uploads.items():
-            occupants[address_of(upload.buffer)] = (
-                costs.clock.until(upload.done_at) + record.nbytes / bus,
+                    occupants[address] = evictor.eviction_seconds(record), record
+        for record, h2d in self.swapper.h2d_copies.items():
+            occupants[address_of(h2d.buffer)] = (
+                costs.clock.until(h2d.done_at) + record.nbytes / copy_rate,
                 record,
             )
         for block in self.pool.resident_blocks():
             assert block.tensor is not None
             trips = (block.handle is None) + bool(block.uses)
-            occupants[memory_key(block.tensor)] = trips * block.nbytes / bus, block
+            occupants[memory_key(block.tensor)] = trips * block.nbytes / copy_rate, block
         return occupants
 
     def _should_move(self, record: StorageRecord, movable: int) -> bool:
         """Return whether to move a storage. One that has a copy on the host can simply leave."""
         return record.nbytes <= movable and (
-            record.busy > 0 or record not in self.swapper.downloads
+            record.busy > 0 or record not in self.swapper.d2h_copies
         )
 
     def _move(
         self, record: StorageRecord, ranges: list[Interval], plugs: list[UntypedStorage]
     ) -> bool:
         storage = record.storage()
-        if (download := self.swapper.downloads.get(record)) is not None:
-            download.wait()  # it reads the old place
+        if (d2h := self.swapper.d2h_copies.get(record)) is not None:
+            d2h.wait()  # it reads the old place
         with suppress(torch.OutOfMemoryError):
             for _ in range(_MOST_PLUGS if storage is not None else 0):
                 assert storage is not None

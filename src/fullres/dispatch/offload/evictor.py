@@ -1,7 +1,7 @@
 """Chooses which whole storages to swap or drop, and when.
 
-Each remedy is priced in seconds, and the cheapest goes first. A download that ends before its
-memory is wanted is free, so the bus starts early in the forward pass, on the activations that would
+Each strategy is priced in seconds, and the cheapest goes first. A D2H copy that ends before its
+memory is wanted is free, so PCIe starts early in the forward pass, on the activations that would
 cost most to compute again.
 
 The host runs ahead of the device, so it cannot ask whether a copy is over by the time a kernel
@@ -29,14 +29,14 @@ _NEVER = float("inf")
 _LOG, _SHORT = logging.getLogger("fullres"), "as memory ran short"
 
 
-class Offloader:
+class Evictor:
     """Stands between the pool and the storage table, as the pool's `UserTensors`."""
 
     def __init__(self, materializer: Materializer, deferring: Deferring) -> None:
         self.materializer, self.storages = materializer, materializer.storages
         self.pool, self.costs = materializer.pool, materializer.executor.costs
         earlier = self.storages.offloading  # of a budget that has left storages behind
-        if isinstance(earlier, Offloader):
+        if isinstance(earlier, Evictor):
             earlier.collect()
             self.swapper: Swapper = earlier.swapper
             self.remat: Rematerializer = earlier.remat
@@ -48,26 +48,26 @@ class Offloader:
         self._deferring = deferring
         self.dead: deque[StorageRecord] = deque()
         self.on_death: Callable[[StorageRecord], None] | None = None
-        self._prices: dict[StorageRecord, float] = {}  # seconds to recompute a resting storage
+        self._prices: dict[StorageRecord, float] = {}  # seconds to recompute an idle storage
         self._victims: list[tuple[float, StorageRecord]] = []  # the cheapest last
         self._ranked_at = self._idle_until = 0  # positions, as in `StorageTable.position`
         self._window = 1  # how many bytes of later work make a storage unlikely to be read soon
-        self.largest_whole = 0  # the size of the largest tensor that ops take whole
-        self._bus = 1.0  # its rate at the last eviction
+        self.largest_untiled = 0  # the size of the largest tensor that ops take whole
+        self._copy_rate = 1.0  # its rate at the last eviction
         self.evictions = 0
         # Whether what comes back now is sure to pass `before_write` before it changes.
         self.only_reading = False
 
     @property
     def nbytes(self) -> int:
-        return self.storages.nbytes + self.swapper.uploading_bytes
+        return self.storages.nbytes + self.swapper.h2d_bytes
 
     @property
     def state_bytes(self) -> int:
         return self.storages.state_bytes
 
     def before_call(self, call: OpCall) -> None:
-        """Get ready for the op's writes, whether it runs whole or in tiles."""
+        """Get ready for the op's writes, whether it runs untiled or in tiles."""
         if call.info.is_collective:
             self.before_write(call.tensors)
         elif call.info.written:
@@ -76,7 +76,7 @@ class Offloader:
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
         swapper, log = self.swapper, self.log
-        if not (log.is_active or swapper.downloads):
+        if not (log.is_active or swapper.d2h_copies):
             return
         for tensor in tensors:
             for version in log.versions_of(tensor):
@@ -90,7 +90,7 @@ class Offloader:
                 self.discard_copy(record)
 
     def discard_copy(self, record: StorageRecord) -> None:
-        if record in self.swapper.downloads:
+        if record in self.swapper.d2h_copies:
             self.swapper.discard(record)
 
     def bring_back(self, record: StorageRecord) -> None:
@@ -98,15 +98,15 @@ class Offloader:
             self.make_readable(record)
             self.materializer.materialize([record])
         elif record.state is State.SWAPPED:
-            upload = self.swapper.uploads.get(record)
-            self.clock.wait_until(upload.done_at if upload else self.clock.upload(record.nbytes))
+            h2d = self.swapper.h2d_copies.get(record)
+            self.clock.wait_until(h2d.done_at if h2d else self.clock.h2d(record.nbytes))
             self.swapper.swap_in(record, keep_copy=self.only_reading)
 
-    def start_download(self, record: StorageRecord) -> None:
-        self.swapper.start_download(record, self.clock.download(record.nbytes))
+    def start_d2h(self, record: StorageRecord) -> None:
+        self.swapper.start_d2h(record, self.clock.d2h(record.nbytes))
 
-    def start_upload(self, record: StorageRecord) -> None:
-        self.swapper.start_upload(record).done_at = self.clock.upload(record.nbytes)
+    def start_h2d(self, record: StorageRecord) -> None:
+        self.swapper.start_h2d(record).done_at = self.clock.h2d(record.nbytes)
 
     def make_readable(self, record: StorageRecord) -> None:
         try:
@@ -142,8 +142,8 @@ class Offloader:
         return bytes_in(storage_of(record.tensor())).to("cpu", copy=True)
 
     def forget(self, record: StorageRecord) -> None:
-        if (download := self.swapper.downloads.get(record)) is not None:
-            download.wait()  # before the allocator can give that memory back
+        if (d2h := self.swapper.d2h_copies.get(record)) is not None:
+            d2h.wait()  # before the allocator can give that memory back
         self.dead.append(record)
         if self.on_death is not None:
             self.on_death(record)
@@ -160,7 +160,7 @@ class Offloader:
         self.remat.close()
 
     def evict(self, unused_since: int | None, state_above: int) -> bool:
-        """Free some memory by the cheapest remedy, and return whether there was any."""
+        """Free some memory by the cheapest strategy, and return whether there was any."""
         storages = self.storages
         if storages.freezes:
             return False
@@ -174,15 +174,15 @@ class Offloader:
                 return True
         return storages.evict(unused_since, state_above)
 
-    def cancel_upload(self, record: StorageRecord) -> None:
-        self.clock.wait_until(self.swapper.uploads[record].done_at)
-        self.swapper.finish_upload(record)
+    def cancel_h2d(self, record: StorageRecord) -> None:
+        self.clock.wait_until(self.swapper.h2d_copies[record].done_at)
+        self.swapper.finish_h2d(record)
         self.evictions += 1
 
     def eviction_seconds(self, record: StorageRecord) -> float:
         """Return what `evict_now` would cost."""
-        if (download := self.swapper.downloads.get(record)) is not None:
-            seconds = self.clock.until(download.done_at)
+        if (d2h := self.swapper.d2h_copies.get(record)) is not None:
+            seconds = self.clock.until(d2h.done_at)
         else:
             seconds = min(self._swap_seconds(record.nbytes), self._recompute_seconds(record))
         return seconds + self.costs.launch + self._haste(record) * record.nbytes
@@ -192,7 +192,7 @@ class Offloader:
         self.evictions += 1
         if not self.is_swappable(record):
             self.storages.make_lazy(record, spill=True)
-        elif record in self.swapper.downloads or not self._drop(record):
+        elif record in self.swapper.d2h_copies or not self._drop(record):
             self.swap_out(record)
 
     def swap_out(self, record: StorageRecord, why: str = _SHORT) -> None:
@@ -201,15 +201,15 @@ class Offloader:
         if record.storage() is not None:
             if record.is_exposed and self.storages.has_earlier_threads:
                 self.discard_copy(record)  # One may have written since, unseen.
-            if record not in swapper.downloads:
-                self.start_download(record)
-            self.clock.wait_until(swapper.downloads[record].done_at)
+            if record not in swapper.d2h_copies:
+                self.start_d2h(record)
+            self.clock.wait_until(swapper.d2h_copies[record].done_at)
             swapper.swap_out(record)
 
     def collect(self) -> None:
         while self.dead:
             record = self.dead.popleft()
-            if record in self.swapper.downloads or record in self.swapper.handles:
+            if record in self.swapper.d2h_copies or record in self.swapper.handles:
                 self.swapper.discard(record)
             if record in self.remat.recipes:
                 self.remat.discard(record)
@@ -225,53 +225,53 @@ class Offloader:
 
     def is_swappable(self, record: StorageRecord) -> bool:
         """Return False for what tiles read or no op could take whole, which leaves as blocks."""
-        return not record.borrows and record.nbytes <= self.largest_whole
+        return not record.borrows and record.nbytes <= self.largest_untiled
 
-    def can_download(self, seconds: float) -> bool:
-        """Return whether the bus would stand still during a kernel of that length."""
-        return self.storages.position >= self._idle_until and self.clock.bus_wait() < seconds
+    def can_copy_early(self, seconds: float) -> bool:
+        """Return whether PCIe would stand still during a kernel of that length."""
+        return self.storages.position >= self._idle_until and self.clock.d2h_wait() < seconds
 
-    def download(self, missing: int, seconds: float, youngest: int) -> None:
-        """Start downloads that cover the next `seconds`, of what is dearest to compute again."""
+    def copy_early(self, missing: int, seconds: float, youngest: int) -> None:
+        """Start D2H copies that cover the next `seconds`, of what is costliest to compute again."""
         storages, swapper, costs, clock = self.storages, self.swapper, self.costs, self.clock
         position, overhead, ranked = storages.position, 2 * costs.launch, []
-        bus, idle_until = costs.bus, position + self.pool.capacity // 64
-        smallest = 2 * overhead * bus
-        if self.pool.below.delay(int(smallest)) > clock.lead() / 2:
+        copy_rate, idle_until = costs.copy_rate, position + self.pool.capacity // 64
+        smallest = 2 * overhead * copy_rate
+        if self.pool.backing_store.delay(int(smallest)) > clock.lead() / 2:
             self._idle_until = idle_until
             return
         for record in list(storages.activations.values()):
             age = position - record.position
             if age < youngest:
                 break
-            if age >= record.nbytes >= smallest and record not in swapper.downloads:
-                price = min(self._recompute_seconds(record), record.nbytes / bus * 4)
+            if age >= record.nbytes >= smallest and record not in swapper.d2h_copies:
+                price = min(self._recompute_seconds(record), record.nbytes / copy_rate * 4)
                 ranked.append(((price - overhead) / record.nbytes, age, record))
         ranked.sort(key=itemgetter(0, 1), reverse=True)
         horizon = seconds + 8 * costs.launch
         for _, _, record in ranked:
-            if missing <= 0 or clock.bus_wait() >= horizon:
+            if missing <= 0 or clock.d2h_wait() >= horizon:
                 return
             if self.is_swappable(record) and storages.can_move(record):
-                if (delay := self.pool.below.delay(record.nbytes)) > clock.lead() / 2:
+                if (delay := self.pool.backing_store.delay(record.nbytes)) > clock.lead() / 2:
                     break
                 clock.hold_up(delay)
-                self.start_download(record)
+                self.start_d2h(record)
                 missing -= record.nbytes
         self._idle_until = idle_until
 
     def _cheapest(self, unused_since: int | None) -> tuple[StorageRecord, float] | None:
         """Return the storage whose memory costs the fewest seconds a byte, and that price."""
         storages, best = self.storages, None
-        self._window, self._bus = max(1, self.pool.capacity * 2 // 5), self.costs.bus
-        for record, download in self.swapper.downloads.items():
-            price = self.clock.until(download.done_at) / record.nbytes + self._haste(record)
+        self._window, self._copy_rate = max(1, self.pool.capacity * 2 // 5), self.costs.copy_rate
+        for record, d2h in self.swapper.d2h_copies.items():
+            price = self.clock.until(d2h.done_at) / record.nbytes + self._haste(record)
             if (best is None or price < best[1]) and storages.can_move(record):
                 best = (record, price) if not record.borrows else best
                 if not price:
                     return best
-        for record, upload in list(self.swapper.uploads.items())[-1:]:  # the one needed last
-            price = self.clock.until(upload.done_at) / record.nbytes + 0.25 / self._bus
+        for record, h2d in list(self.swapper.h2d_copies.items())[-1:]:  # the one needed last
+            price = self.clock.until(h2d.done_at) / record.nbytes + 0.25 / self._copy_rate
             best = (record, price) if best is None or price < best[1] else best
         if storages.position - self._ranked_at > self.pool.capacity // 16:
             self._victims = []
@@ -286,19 +286,21 @@ class Offloader:
         return best
 
     def _can_evict(self, record: StorageRecord, unused_since: int | None) -> bool:
-        if record in self.swapper.downloads or not self.storages.can_move(record):
+        if record in self.swapper.d2h_copies or not self.storages.can_move(record):
             return False
-        rests = unused_since is None or record.used <= unused_since
-        return self.is_swappable(record) and (record.activation or rests)
+        is_idle = unused_since is None or record.used <= unused_since
+        return self.is_swappable(record) and (record.activation or is_idle)
 
     def _haste(self, record: StorageRecord) -> float:
         """Return the expected cost, per byte, of evicting what the next few ops may read again."""
         recency = 1 - (self.storages.position - record.position) / self._window
-        return 3 * recency * recency / self._bus if recency > 0 else 0.0
+        return 3 * recency * recency / self._copy_rate if recency > 0 else 0.0
 
     def _swap_seconds(self, nbytes: int) -> float:
-        held_up = max(0.0, self.pool.below.delay(nbytes) - self.clock.lead())
-        return self.clock.bus_wait() + held_up + nbytes / self.costs.bus + 2 * self.costs.launch
+        held_up = max(0.0, self.pool.backing_store.delay(nbytes) - self.clock.lead())
+        return (
+            self.clock.d2h_wait() + held_up + nbytes / self.costs.copy_rate + 2 * self.costs.launch
+        )
 
     def _rank(self) -> None:
         storages, victims = self.storages, []
@@ -318,16 +320,16 @@ class Offloader:
         self._victims, self._ranked_at = victims[::-1], storages.position
 
     def _evict(self, record: StorageRecord, price: float) -> bool:
-        """Drop or swap a storage, unless that turns out dearer than `price` has promised."""
-        if record in self.swapper.uploads:
-            self.cancel_upload(record)
+        """Drop or swap a storage, unless that turns out costlier than `price` has promised."""
+        if record in self.swapper.h2d_copies:
+            self.cancel_h2d(record)
             return True
-        if record not in self.swapper.downloads:
+        if record not in self.swapper.d2h_copies:
             self._victims.pop()
             if self._drop(record):
                 return True
-            dearer = self._swap_seconds(record.nbytes) > 1.5 * price * record.nbytes
-            if dearer and self._recompute_seconds(record) < _NEVER:
+            is_costlier = self._swap_seconds(record.nbytes) > 1.5 * price * record.nbytes
+            if is_costlier and self._recompute_seconds(record) < _NEVER:
                 self._prices[record] = _NEVER
                 return False
         self.swap_out(record)

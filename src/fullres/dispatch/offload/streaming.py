@@ -21,7 +21,7 @@ from ..calls.footprint import footprint
 from ..calls.op_info import OpCall
 from ..pytorch import torch_private
 from ..storage.record import State, StorageRecord
-from .evictor import Offloader
+from .evictor import Evictor
 
 _NO_GRAD, _FORWARD, _BACKWARD = range(3)  # the phases of a program
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread the streamed storages evenly over the layers.
@@ -48,15 +48,15 @@ class StateSlot:
         """The order of eviction. What a step reads is needed more often than what updates do."""
         if self.is_in_step:
             return 3 + self.rank
-        return (0 if self.record.born_in >= 0 else 1 + self.record.is_weight) + self.rank
+        return (0 if self.record.graph_task_id >= 0 else 1 + self.record.is_weight) + self.rank
 
 
 class StateStreamer:
     """Owns the choice of which lasting storages are resident. It sleeps while all of them are."""
 
-    def __init__(self, offloader: Offloader) -> None:
-        self.offloader, self.swapper = offloader, offloader.swapper
-        self.storages, self.pool = offloader.storages, offloader.pool
+    def __init__(self, evictor: Evictor) -> None:
+        self.evictor, self.swapper = evictor, evictor.swapper
+        self.storages, self.pool = evictor.storages, evictor.pool
         self.is_awake = self._has_seen_step = False
         self._peak = self._last_peak = 0  # of all else that is alive, in this lap and the last
         self._credit = self._credit_per_look = 0  # bytes to visit before the next look ahead
@@ -70,7 +70,7 @@ class StateStreamer:
         """Wake up if the call, with those before it in this step, lacks much of its state."""
         for record in map(self.storages.find_weight, call.tensors):
             if record is not None and record.state is State.SWAPPED:
-                is_state = not record.activation and record.born_in < 0
+                is_state = not record.activation and record.graph_task_id < 0
                 self._missed += record.nbytes if is_state or record.is_weight else 0
         if self._missed > _WAKING * self.pool.capacity:
             self.wake()
@@ -85,7 +85,7 @@ class StateStreamer:
         """Leave all storages to the reactive policy, without copies that could go stale unseen."""
         for record in list(self.storages.records.values()):
             if record.is_lasting:
-                self.offloader.discard_copy(record)
+                self.evictor.discard_copy(record)
                 self.storages.set_lasting(record, False)
         self.is_awake = False
         self._reset()
@@ -113,17 +113,17 @@ class StateStreamer:
         for slot in slots:
             self._history.add(slot, phase)
             slot.is_in_step |= phase != _NO_GRAD
-        now, uploads = [slot.record for slot in slots], self.swapper.uploads
+        now, h2d_copies = [slot.record for slot in slots], self.swapper.h2d_copies
         self._note_visit(now, lingers=is_update and self._history.period is None)
         away = [record for record in now if record.state is State.SWAPPED]
         # Looking ahead takes the host's time, so small storages share one look.
         self._credit -= max(self._credit_per_look // _MOST_PER_LOOK, *[r.nbytes for r in now])
-        if self._credit <= 0 or not all(record in uploads for record in away):
+        if self._credit <= 0 or not all(record in h2d_copies for record in away):
             spare = 2 * max([r.nbytes for r in now]) if is_update else footprint(call).nbytes
             self._move(now, self._expected(in_backward), spare, is_update)
         for record in away:
-            if record in uploads:
-                self.offloader.clock.wait_until(uploads[record].done_at)
+            if record in h2d_copies:
+                self.evictor.clock.wait_until(h2d_copies[record].done_at)
                 self.swapper.swap_in(record, keep_copy=True)  # A write will discard that.
         if not self._visited and not self.storages.virtual_bytes:  # A lap has ended.
             self._sleep_if_all_fits()
@@ -136,7 +136,7 @@ class StateStreamer:
         if slot is not None:  # A gradient that had no room will have none after its use.
             return self._adopt(record) if is_away and not record.is_lasting else slot
         is_state = is_state or (is_away and not record.activation)
-        is_state = (is_state and record.born_in < 0) or record.is_weight
+        is_state = (is_state and record.graph_task_id < 0) or record.is_weight
         return self._adopt(record) if is_state else None
 
     def before_update(
@@ -169,7 +169,7 @@ class StateStreamer:
             return 0
         ring = self.window + max(away, default=self.window)
         coming = min(allowance + ring - storages.lasting_resident, storages.virtual_bytes)
-        return max(0, coming - self.swapper.uploading_bytes)
+        return max(0, coming - self.swapper.h2d_bytes)
 
     def end_backward(self) -> None:
         self._missed = 0
@@ -207,7 +207,7 @@ class StateStreamer:
         slot = self._slots.get(record) or self._new_slot(record)
         if not record.is_lasting:
             self.storages.set_lasting(record, True)
-            if record.born_in < 0:  # It has been counted among the activations.
+            if record.graph_task_id < 0:  # It has been counted among the activations.
                 self._peak -= record.nbytes
                 self._last_peak -= record.nbytes
         self._offer(slot)
@@ -221,15 +221,15 @@ class StateStreamer:
     def _adopt_state(self, gradients: bool) -> None:
         for record in list(self.storages.records.values()):
             is_ours = record.counted or record.state is State.SWAPPED
-            if is_ours and not record.activation and (gradients or record.born_in < 0):
+            if is_ours and not record.activation and (gradients or record.graph_task_id < 0):
                 self._adopt(record)
 
     def _bind_gradients(self) -> None:
         """Give each gradient the slot of its forerunner, so that the history foresees its use."""
         records = list(self.storages.records.values())
         self._forget_the_dead()
-        self._survivors = {r for r in records if r.activation and r.born_in < 0}
-        gradients = [record for record in records if record.born_in >= 0]
+        self._survivors = {r for r in records if r.activation and r.graph_task_id < 0}
+        gradients = [record for record in records if record.graph_task_id >= 0]
         if all(record in self._slots for record in gradients):
             return
         for slot, record in zip(self._gradients, gradients):
@@ -240,10 +240,10 @@ class StateStreamer:
         """Give the slot of state that has just died to its heir, as after `ema = 0.9 * ema`."""
         for slot in self._updated:
             old = slot.record
-            if old.storage() is None and old.born_in < 0:
+            if old.storage() is None and old.graph_task_id < 0:
                 newest = islice(reversed(self.storages.state.values()), _MOST_LINGERING)
                 heirs = [r for r in newest if r.nbytes == old.nbytes and r not in self._slots]
-                if heirs and heirs[0].born_in < 0:
+                if heirs and heirs[0].graph_task_id < 0:
                     slot.record, self._slots[heirs[0]] = heirs[0], slot
                     self._slots.pop(old, None)
                     self.storages.set_lasting(slot.record, True)
@@ -282,11 +282,11 @@ class StateStreamer:
         is_update: bool,
     ) -> None:  # fmt: skip
         """Let earlier ops' state leave, and start to fetch this op's and what comes after it."""
-        uploads, pool, window = self.swapper.uploads, self.pool, self.window
+        h2d_copies, pool, window = self.swapper.h2d_copies, self.pool, self.window
         self._credit = self._credit_per_look = window // 4
         soon = self._look_ahead(now, upcoming, window)
         self._cancel_mistakes(soon, window)
-        wanted = [r for r in soon if r.state is State.SWAPPED and r not in uploads]
+        wanted = [r for r in soon if r.state is State.SWAPPED and r not in h2d_copies]
         need = sum([record.nbytes for record in wanted]) + spare * bool(wanted or is_update)
         in_use = sum([r.nbytes for r in self._recent if r.is_lasting and r.counted])
         excess = self.storages.lasting_resident - in_use - self._allowance()
@@ -301,18 +301,18 @@ class StateStreamer:
             if record.state is not State.SWAPPED or record.nbytes + spare > pool.room:
                 break
             try:
-                self.offloader.start_upload(record)
+                self.evictor.start_h2d(record)
             except torch.OutOfMemoryError:
                 break
             self._arriving[record] = None
 
     def _cancel_mistakes(self, soon: Container[StorageRecord], window: int) -> None:
         """Free the buffers of H2D copies that were not needed after all, but for the latest."""
-        uploads = self.swapper.uploads
-        self._arriving = {record: None for record in self._arriving if record in uploads}
+        h2d_copies = self.swapper.h2d_copies
+        self._arriving = {record: None for record in self._arriving if record in h2d_copies}
         for record in [record for record in reversed(self._arriving) if record not in soon]:
             if (window := window - record.nbytes) < 0:
-                self.offloader.cancel_upload(record)
+                self.evictor.cancel_h2d(record)
 
     def _look_ahead(
         self, now: Sequence[StorageRecord], upcoming: Iterable[StorageRecord], window: int
@@ -359,8 +359,8 @@ class StateStreamer:
             if record in spared or (record.counted and not self._can_leave(record)):
                 put_back.append(slot)
             elif record.counted:
-                if record not in self.swapper.downloads:
-                    self.offloader.start_download(record)
+                if record not in self.swapper.d2h_copies:
+                    self.evictor.start_d2h(record)
                 self._leaving[record] = None
                 nbytes -= record.nbytes
         for slot in put_back:
@@ -383,23 +383,23 @@ class StateStreamer:
         return None
 
     def _can_leave(self, record: StorageRecord) -> bool:
-        is_free = not self.storages.freezes and self.offloader.is_swappable(record)
+        is_free = not self.storages.freezes and self.evictor.is_swappable(record)
         return is_free and self.storages.can_move(record)
 
     def _land(self, need: int, window: int) -> None:
         """Free the leaving storages whose copy is old, or whose memory is needed now."""
-        downloads, leaving = self.swapper.downloads, self._leaving
+        d2h_copies, leaving = self.swapper.d2h_copies, self._leaving
         behind = sum([record.nbytes for record in leaving])
         for record in list(leaving):
             behind -= record.nbytes
-            download = downloads.get(record)
-            if download is None or not self._can_leave(record):
+            d2h = d2h_copies.get(record)
+            if d2h is None or not self._can_leave(record):
                 del leaving[record]
                 if record.is_lasting:
                     self._offer(self._slots[record])
-            elif download.transfer is None or behind >= window or self.pool.room < need:
+            elif d2h.transfer is None or behind >= window or self.pool.room < need:
                 del leaving[record]
-                self.offloader.swap_out(record, "since it is streamed")
+                self.evictor.swap_out(record, "since it is streamed")
 
 
 def _is_update(call: OpCall) -> bool:

@@ -17,7 +17,7 @@ from ..storage.table import StorageTable
 
 
 @dataclass(slots=True)
-class Download:
+class D2HCopy:
     handle: Any
     transfer: Transfer | None  # None if the kernels have already waited for it
     done_at: float  # by the cost model's clock
@@ -28,72 +28,74 @@ class Download:
 
 
 @dataclass(slots=True)
-class Upload:
+class H2DCopy:
     buffer: Tensor
     transfer: Transfer
     done_at: float = 0.0
 
 
 class Swapper:
-    """A download starts while its storage is still resident, and an upload before it is needed.
+    """A D2H copy starts while its storage is still resident, and an H2D copy before it is needed.
 
-    An upload goes into a buffer of its own. The storage only gets that memory once the kernels
+    An H2D copy goes into a buffer of its own. The storage only gets that memory once the kernels
     wait for the copy, so code that bypasses the mode can never read half of it.
     """
 
     def __init__(self, storages: StorageTable) -> None:
         self.storages, self.pool = storages, storages.pool
-        self.downloads: dict[StorageRecord, Download] = {}  # of resident storages
+        self.d2h_copies: dict[StorageRecord, D2HCopy] = {}  # of resident storages
         self.handles: dict[StorageRecord, Any] = {}  # of swapped storages
-        self.uploads: dict[StorageRecord, Upload] = {}
+        self.h2d_copies: dict[StorageRecord, H2DCopy] = {}
         self.returned: list[
             StorageRecord
         ] = []  # lasting storages that came back while a recipe needed them
-        self.downloaded_bytes = self.uploading_bytes = 0
+        self.d2h_bytes = self.h2d_bytes = 0
 
-    def start_download(self, record: StorageRecord, done_at: float) -> None:
+    def start_d2h(self, record: StorageRecord, done_at: float) -> None:
         storage = record.storage()
         assert storage is not None
-        handle, transfer = self.pool.below.write(bytes_in(storage))
-        self.downloads[record] = Download(handle, transfer, done_at)
-        self.downloaded_bytes += record.nbytes
+        handle, transfer = self.pool.backing_store.write(bytes_in(storage))
+        self.d2h_copies[record] = D2HCopy(handle, transfer, done_at)
+        self.d2h_bytes += record.nbytes
         self.pool.spilled += record.nbytes
 
     def swap_out(self, record: StorageRecord) -> None:
-        """Free the memory of a storage whose download has started."""
-        self.downloads[record].wait()
-        self.handles[record] = self.downloads.pop(record).handle
-        self.downloaded_bytes -= record.nbytes
+        """Free the memory of a storage whose D2H copy has started."""
+        self.d2h_copies[record].wait()
+        self.handles[record] = self.d2h_copies.pop(record).handle
+        self.d2h_bytes -= record.nbytes
         self.pool.away += record.nbytes
         self.storages.release(record, State.SWAPPED)
 
-    def start_upload(self, record: StorageRecord) -> Upload:
+    def start_h2d(self, record: StorageRecord) -> H2DCopy:
         """Begin to fetch a swapped storage. The allocator may refuse its buffer."""
         buffer = torch.empty(record.nbytes, dtype=torch.uint8, device=self.storages.device)
-        self.uploads[record] = Upload(buffer, self.pool.below.read(self.handles[record], buffer))
-        self.uploading_bytes += record.nbytes
+        self.h2d_copies[record] = H2DCopy(
+            buffer, self.pool.backing_store.read(self.handles[record], buffer)
+        )
+        self.h2d_bytes += record.nbytes
         self.pool.fetched += record.nbytes
-        return self.uploads[record]
+        return self.h2d_copies[record]
 
-    def finish_upload(self, record: StorageRecord) -> Tensor:
-        """Return the buffer of an upload, which later kernels may read or reuse."""
-        upload = self.uploads.pop(record)
-        self.uploading_bytes -= record.nbytes
-        upload.transfer.wait()
-        return upload.buffer
+    def finish_h2d(self, record: StorageRecord) -> Tensor:
+        """Return the buffer of an H2D copy, which later kernels may read or reuse."""
+        h2d = self.h2d_copies.pop(record)
+        self.h2d_bytes -= record.nbytes
+        h2d.transfer.wait()
+        return h2d.buffer
 
     def _read(self, record: StorageRecord) -> Tensor:
         """Return the bytes of a swapped storage, in a buffer on the device."""
-        if record not in self.uploads:
+        if record not in self.h2d_copies:
             if not self.pool.make_room(record.nbytes):
                 raise InternalOOM(record.nbytes)
-            self.pool.retrying(lambda: self.start_upload(record))
-        return self.finish_upload(record)
+            self.pool.retrying(lambda: self.start_h2d(record))
+        return self.finish_h2d(record)
 
     def host_copy(self, record: StorageRecord) -> Tensor:
         """Return the bytes of a swapped storage, in host memory."""
         memory = torch.empty(record.nbytes, dtype=torch.uint8, device="cpu")
-        self.pool.below.read_to_host(self.handles[record], memory)
+        self.pool.backing_store.read_to_host(self.handles[record], memory)
         return memory
 
     def make_lazy(self, record: StorageRecord) -> None:
@@ -105,33 +107,33 @@ class Swapper:
         self.discard(record)
 
     def swap_in(self, record: StorageRecord, keep_copy: bool) -> None:
-        """Make a storage resident. With `keep_copy`, it can leave again without a download."""
+        """Make a storage resident. With `keep_copy`, it can leave again without a D2H copy."""
         if record.is_lasting and record.held is not None:
             self.returned.append(record)
         install(self.storages, record, storage_of(self._read(record)))
         if keep_copy:
             handle = self.handles.pop(record)
-            self.downloads[record] = Download(handle, None, 0.0)
-            self.downloaded_bytes += record.nbytes
+            self.d2h_copies[record] = D2HCopy(handle, None, 0.0)
+            self.d2h_bytes += record.nbytes
             self.pool.away -= record.nbytes
         else:
             self.discard(record)
 
     def discard(self, record: StorageRecord) -> None:
         """Give up every copy of a storage, which has died, has come back, or will change."""
-        if (download := self.downloads.pop(record, None)) is not None:
-            self.downloaded_bytes -= record.nbytes
-            download.wait()
-            self.pool.below.free(download.handle)
-        if record in self.uploads:
-            self.finish_upload(record)
+        if (d2h := self.d2h_copies.pop(record, None)) is not None:
+            self.d2h_bytes -= record.nbytes
+            d2h.wait()
+            self.pool.backing_store.free(d2h.handle)
+        if record in self.h2d_copies:
+            self.finish_h2d(record)
         if (handle := self.handles.pop(record, None)) is not None:
             self.pool.away -= record.nbytes
-            self.pool.below.free(handle)
+            self.pool.backing_store.free(handle)
 
     def close(self) -> None:
         """Let go of every transfer now. A forked child must not be left to free their events."""
-        for record in [*self.downloads, *self.uploads]:
+        for record in [*self.d2h_copies, *self.h2d_copies]:
             self.discard(record)
         self.handles.clear()
 

@@ -1,1 +1,1 @@
-"""When ops run whole or in tiles, and how a GPU step is traced and follows its plan."""
+"""When ops run untiled or in tiles, and how a GPU step is traced and follows its plan."""

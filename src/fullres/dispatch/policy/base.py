@@ -1,4 +1,4 @@
-"""What the dispatcher asks of a policy that chooses between whole tensors and tiles."""
+"""What the dispatcher asks of a policy that chooses between untiled tensors and tiles."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from ..storage.record import StorageRecord
 NOT_RUN = object()  # stands for the result of a call that the policy has declined
 
 
-class Router(ABC):
-    """Runs the calls that suit whole tensors, and says which of the others suit tiles."""
+class Policy(ABC):
+    """Runs the calls that suit untiled tensors, and says which of the others suit tiles."""
 
     def __init__(self, backend: Backend, materializer: Materializer, large: int) -> None:
         self.backend, self.device, self.materializer = backend, backend.device, materializer
@@ -36,7 +36,7 @@ class Router(ABC):
 
     @property
     def replayed_bytes(self) -> int:
-        """The bytes of whole tensors that were dropped and computed again."""
+        """The bytes of untiled tensors that were dropped and computed again."""
         return 0
 
     def resize(self, large: int) -> None:

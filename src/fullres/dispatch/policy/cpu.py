@@ -3,17 +3,17 @@
 from typing import Any
 
 from ...devices.base import Backend
-from ...memory.oom import is_refusal
+from ...memory.oom import is_oom
 from ..calls.meta import Prediction, predict
 from ..calls.op_info import OpCall
 from ..execute.eager import run_eagerly
 from ..pytorch import torch_private
 from ..storage.materialize import Materializer
 from ..storage.table import TRACKED
-from .base import NOT_RUN, Router
+from .base import NOT_RUN, Policy
 
 
-class TilesFirst(Router):
+class CpuPolicy(Policy):
     """With `forced`, on any device, large ops run in tiles even if they would fit."""
 
     def __init__(self, backend: Backend, materializer: Materializer, large: int, forced: bool):
@@ -21,7 +21,7 @@ class TilesFirst(Router):
         self.forced = forced
         if forced:
             self.enter_pressure()
-        self.comfortable = self.pool.limit // 8  # up to here, a whole tensor is no burden
+        self.threshold = self.pool.limit // 8  # up to here, an untiled tensor is no burden
         self._plain_peak = 0
 
     def try_eagerly(self, call: OpCall, backward_pass: int) -> Any:
@@ -29,7 +29,7 @@ class TilesFirst(Router):
             try:
                 return run_eagerly(self.storages, call)
             except RuntimeError as error:  # the allocator's cap has the last word
-                if not call.info.is_repeatable or not is_refusal(error):
+                if not call.info.is_retryable or not is_oom(error):
                     raise
                 self.enter_pressure()
         self._plain_peak = max(self._plain_peak, self.storages.nbytes + self.storages.virtual_bytes)
@@ -41,21 +41,21 @@ class TilesFirst(Router):
         if self.forced:
             return bool(virtual) or prediction.nbytes >= self.large or self._reads_large(call)
         if info.last_resort or info.is_rng:
-            return burden > 2 * self.comfortable
+            return burden > 2 * self.threshold
         if virtual and torch_private.backward_pass() >= 0:
             return True
-        if info.is_pointwise and prediction.nbytes <= self.comfortable:
+        if info.is_pointwise and prediction.nbytes <= self.threshold:
             # An optimiser's arithmetic gains nothing from tiles, and its state should stay put.
             grows = prediction.nbytes > max((record.nbytes for record in call.records), default=0)
-            plain = not any(r.activation or r.nbytes > self.comfortable for r in virtual)
+            plain = not any(r.activation or r.nbytes > self.threshold for r in virtual)
             if plain and not (grows and prediction.nbytes >= self.large):
                 return False
         large_input = any(record.nbytes >= self.large for record in virtual)
-        return large_input or prediction.nbytes >= self.large or burden > self.comfortable
+        return large_input or prediction.nbytes >= self.large or burden > self.threshold
 
     def end_backward(self, backward_pass: int) -> None:
         # Plain kernels need workspaces too, and a step that only just fits would flip to and fro.
-        tight = 3 * self._plain_peak > 2 * (self.pool.limit - self.pool.other)
+        tight = 3 * self._plain_peak > 2 * (self.pool.limit - self.pool.untracked)
         self._plain_peak = 0
         if self.under_pressure and not (tight or self.forced):
             self.leave_pressure()
@@ -77,7 +77,7 @@ class TilesFirst(Router):
         return False
 
     def _fits(self, need: int) -> bool:
-        need += need // 4  # a whole tensor's workspace is large, and only estimated
+        need += need // 4  # an untiled tensor's workspace is large, and only estimated
         if self.pool.has_room(need):
             return True
         if self.under_pressure or need > self.pool.room:

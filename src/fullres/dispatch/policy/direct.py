@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...memory.oom import is_pinning_refused, is_refusal
+from ...memory.oom import is_oom, is_pinning_refused
 from ..calls.op_info import CONSTANTS, OpCall, OpInfo
 from ..pytorch import torch_private
 from ..storage.table import TRACKED
 from .base import NOT_RUN
-from .gpu import WholeFirst
+from .gpu import GpuPolicy
 
 _STRIDED, _key_of = torch.strided, torch_private.strided_storage_key
 
@@ -22,10 +22,10 @@ _STRIDED, _key_of = torch.strided, torch_private.strided_storage_key
 class DirectCalls:
     """Owns the room that results may still take, and calls `on_overflow` when that is gone."""
 
-    def __init__(self, router: WholeFirst, on_overflow: Callable[[], None]) -> None:
-        self.router, self.offloader, self._on_overflow = router, router.offloader, on_overflow
-        self.storages, self.pool, self.credit = router.storages, router.pool, 0
-        self._read_stream, self._stream = torch_private.stream_reader(router.device), object()
+    def __init__(self, policy: GpuPolicy, on_overflow: Callable[[], None]) -> None:
+        self.policy, self.evictor, self._on_overflow = policy, policy.evictor, on_overflow
+        self.storages, self.pool, self.credit = policy.storages, policy.pool, 0
+        self._read_stream, self._stream = torch_private.stream_reader(policy.device), object()
 
     def call(self, info: OpInfo, args: Any, kwargs: Any, activation: bool | None = None) -> Any:
         """Return the kernel's results, or `NOT_RUN`. A trace can say if they are `activation`s."""
@@ -35,14 +35,14 @@ class DirectCalls:
                 return NOT_RUN
         elif storages.virtual_bytes and not self._are_resident(args):
             return NOT_RUN
-        if self.router.under_pressure and self._read_stream() != self._stream:
+        if self.policy.under_pressure and self._read_stream() != self._stream:
             self.follow_stream()
         try:
             if info.written and not self._prepare_write(info, args, kwargs):
                 return NOT_RUN
             returned = info.kernel(*args, **kwargs)
         except RuntimeError as error:
-            if info.is_repeatable and (is_refusal(error) or is_pinning_refused(error)):
+            if info.is_retryable and (is_oom(error) or is_pinning_refused(error)):
                 return NOT_RUN
             raise
         if info.in_place:
@@ -70,9 +70,9 @@ class DirectCalls:
 
     def follow_stream(self) -> None:
         """Chain the program's streams, as copies beside the kernels require."""
-        if (stream := self._read_stream()) != self._stream or not self.router.under_pressure:
+        if (stream := self._read_stream()) != self._stream or not self.policy.under_pressure:
             self._stream = stream
-            self.router.enter_pressure()
+            self.policy.enter_pressure()
 
     def _are_resident(self, args: Any) -> bool:
         records = self.storages.records
@@ -94,12 +94,12 @@ class DirectCalls:
             targets, storages = info.targets(args, kwargs), self.storages
             if storages.loans and any(r and r.borrows for r in map(storages.find, targets)):
                 return False
-            self.offloader.before_write(targets)
+            self.evictor.before_write(targets)
         if info.is_norm and args[5]:  # It must run out of memory before it writes its statistics.
             self.pool.reserve(args[0].nbytes, TRACKED)
         return True
 
     def _guards_values(self) -> bool:
         """Return whether a recipe, a copy or a node may depend on the values of any tensor."""
-        offloader = self.offloader
-        return bool(offloader.swapper.downloads or offloader.log.is_active or self.storages.loans)
+        evictor = self.evictor
+        return bool(evictor.swapper.d2h_copies or evictor.log.is_active or self.storages.loans)

@@ -32,7 +32,7 @@ class Follower:
         give_up: Callable[[str], None],
     ) -> None:  # fmt: skip
         self.direct, self.step, self.table, self.scale = direct, step, table, scale
-        self.router, self.offloader, self._give_up = direct.router, direct.offloader, give_up
+        self.policy, self.evictor, self._give_up = direct.policy, direct.evictor, give_up
         self.storages, self.pool = direct.storages, direct.pool
         self._records: dict[TracedStorage, StorageRecord] = {}
 
@@ -42,13 +42,13 @@ class Follower:
         """Run an op with all that the plan has for it. Unless it `is_routine`, that is `slowly`."""
         entry, log, op = (
             self.table.entries[position],
-            self.offloader.log,
+            self.evictor.log,
             self.step.trace.ops[position],
         )
         if entry.actions:
             self._act(entry.actions)
         returned, replay, self.direct.credit = NOT_RUN, None, 0
-        log.position, self.router.logs_next = position, entry.is_replayed
+        log.position, self.policy.logs_next = position, entry.is_replayed
         try:
             nbytes = int(self.scale * op.made)
             if is_routine and not entry.is_watched and self._has_room(nbytes, entry.workspace):
@@ -61,7 +61,7 @@ class Follower:
             elif replay is not None:
                 log.finish(replay, returned)
         finally:
-            log.position, self.router.logs_next = None, False
+            log.position, self.policy.logs_next = None, False
         for storage in entry.results:
             results = returned if type(returned) is tuple else (returned,)
             tensor = results[storage.result] if storage.result < len(results) else None
@@ -84,34 +84,34 @@ class Follower:
 
     def _act(self, actions: list[Action]) -> None:
         """Carry out what still makes sense. Whatever fails is left to the reactive policy."""
-        offloader, storages = self.offloader, self.storages
-        swapper, remat = offloader.swapper, offloader.remat
+        evictor, storages = self.evictor, self.storages
+        swapper, remat = evictor.swapper, evictor.remat
         self.direct.follow_stream()
-        if offloader.dead:
-            offloader.collect()
-        offloader.only_reading = True  # A write passes `before_write` later.
+        if evictor.dead:
+            evictor.collect()
+        evictor.only_reading = True  # A write passes `before_write` later.
         try:
             for move, storage, replays in actions:
                 record = self._records.get(storage)
                 if record is None or storages.records.get(record.key) is not record:
                     continue
                 if move is Move.RESTORE:
-                    offloader.bring_back(record)
-                elif move is Move.UPLOAD:
-                    if record.state is State.SWAPPED and record not in swapper.uploads:
-                        self.pool.retrying(partial(offloader.start_upload, record))
+                    evictor.bring_back(record)
+                elif move is Move.H2D:
+                    if record.state is State.SWAPPED and record not in swapper.h2d_copies:
+                        self.pool.retrying(partial(evictor.start_h2d, record))
                 elif record.borrows or not storages.can_move(record):
                     continue
-                elif move is Move.DOWNLOAD:
-                    if record not in swapper.downloads:
-                        offloader.start_download(record)
+                elif move is Move.D2H:
+                    if record not in swapper.d2h_copies:
+                        evictor.start_d2h(record)
                 else:
-                    recipe = offloader.log.recipe(record, replays) if replays else None
+                    recipe = evictor.log.recipe(record, replays) if replays else None
                     if recipe is not None and remat.segment_bytes(record, recipe) < float("inf"):
-                        offloader.drop(record, recipe, "as planned")
+                        evictor.drop(record, recipe, "as planned")
                     else:
-                        offloader.swap_out(record, "as planned")
+                        evictor.swap_out(record, "as planned")
         except (InternalOOM, torch.OutOfMemoryError):
             self._give_up("there was no room for what it brings back")
         finally:
-            offloader.only_reading = False
+            evictor.only_reading = False

@@ -1,4 +1,4 @@
-"""The policy for a GPU: ops run whole among swapped and dropped tensors, and tiles come last.
+"""The policy for a GPU: ops run untiled among swapped and dropped tensors, and tiles come last.
 
 Every op of a step passes through `try_eagerly`, and the device waits if that takes long.
 """
@@ -11,7 +11,7 @@ import torch
 from ...devices.base import Backend
 from ...devices.registry import backend_for
 from ...devices.tuning import TUNING
-from ...memory.oom import InternalOOM, is_refusal
+from ...memory.oom import InternalOOM, is_oom
 from ...planner.autotune import Autotuner, Tiling
 from ...planner.step_history import StepHistory
 from ...planner.step_schedule import StepPlan
@@ -20,13 +20,13 @@ from ..calls.meta import Prediction
 from ..calls.op_info import OpCall
 from ..execute.eager import reserve_for, run_eagerly
 from ..offload.defragment import Compactor
-from ..offload.evictor import Offloader
+from ..offload.evictor import Evictor
 from ..offload.prefetch import Prefetcher
 from ..offload.recompute import Deferring
 from ..storage.materialize import Materializer
 from ..storage.record import StorageRecord
 from ..storage.table import StorageTable
-from .base import NOT_RUN, Router
+from .base import NOT_RUN, Policy
 
 _OPS_PER_READING = 128  # of the allocator, which alone knows about small tensors and workspaces
 _LONGEST_PINNING = 5.0  # seconds, after one step
@@ -35,17 +35,17 @@ _LEAST_TILES = 4  # in a tensor, for tiles to be priced at all
 _TILING_SLOWDOWN = 4  # of an op whose pipeline also computes the lazy ops before it
 
 
-class WholeFirst(Router):
+class GpuPolicy(Policy):
     """Owns the reactive choices. In a step that follows a plan, it acts only where that fails."""
 
     def __init__(
         self, backend: Backend, materializer: Materializer, large: int, deferring: Deferring
     ) -> None:
         super().__init__(backend, materializer, large)
-        self.offloader = offloader = Offloader(materializer, deferring)
-        self.prefetcher = Prefetcher(offloader)
-        self.compactor = Compactor(offloader, backend.heap) if backend.heap else None
-        self.costs, self.clock, self.log = offloader.costs, offloader.clock, offloader.log
+        self.evictor = evictor = Evictor(materializer, deferring)
+        self.prefetcher = Prefetcher(evictor)
+        self.compactor = Compactor(evictor, backend.heap) if backend.heap else None
+        self.costs, self.clock, self.log = evictor.costs, evictor.clock, evictor.log
         self.history, self.autotuner = StepHistory(), Autotuner(backend.timestamp)
         self.pool.has_idle_tensor = self._has_idle_tensor
         self._capacity, self._ops = 0, 0
@@ -64,7 +64,7 @@ class WholeFirst(Router):
         elif self._step_pass is None:
             self._step_pass = backward_pass
         if call.device != self.device:
-            self.offloader.before_call(call)
+            self.evictor.before_call(call)
             return NOT_RUN if call.virtual else run_eagerly(self.storages, call)
         if not self._ops % _OPS_PER_READING:
             self._read_capacity()
@@ -73,7 +73,7 @@ class WholeFirst(Router):
         try:
             if not call.records and cost.nbytes < self.storages.smallest:
                 if call.info.written or call.info.is_collective:
-                    self.offloader.before_call(call)
+                    self.evictor.before_call(call)
                 self._reserve(call, cost.nbytes)
                 return self._launch(call)
             if (returned := self._run(call, cost, in_backward)) is not NOT_RUN:
@@ -81,10 +81,10 @@ class WholeFirst(Router):
         except InternalOOM:
             pass
         except RuntimeError as error:
-            if not call.info.is_repeatable or not is_refusal(error):
+            if not call.info.is_retryable or not is_oom(error):
                 raise
         self.enter_pressure()
-        self.offloader.before_call(call)
+        self.evictor.before_call(call)
         call.locate(self.storages)
         return NOT_RUN
 
@@ -107,17 +107,17 @@ class WholeFirst(Router):
     def accepts(self, plan: StepPlan, scale: float, made: int) -> bool:
         """Get ready for a plan, unless tiles are quicker. Its forward pass has `made` bytes."""
         self._planned_bytes = int(scale * made)
-        unplanned = 2 * self._unplanned_bytes / self.costs.bus  # in the last step with a plan
+        unplanned = 2 * self._unplanned_bytes / self.costs.copy_rate  # in the last step with a plan
         is_slow = scale * plan.stalled + unplanned > _WORTH_A_TRIAL * scale * plan.seconds
         if is_slow and self.autotuner.begin_step() is not Tiling.LEAST:
             self.history.prefers_tiles = True
             return False
         self.pool.headroom = -self.pool.overdraft  # A plan may exceed its room by a little.
         self._read_capacity()
-        self.offloader.largest_whole = self._capacity
+        self.evictor.largest_untiled = self._capacity
         self._plan_is_short = bool(plan.actions)
         self._spill_goal = self.pool.spilled + int(scale * plan.host_bytes)
-        self.pool.below.prepare(int(scale * plan.host_bytes), _LONGEST_PINNING)
+        self.pool.backing_store.prepare(int(scale * plan.host_bytes), _LONGEST_PINNING)
         return True
 
     def stop_following(self) -> None:
@@ -127,7 +127,7 @@ class WholeFirst(Router):
 
     def end_step(self) -> None:
         self._ops, self._step_pass = 0, -1  # until the next op of a forward pass
-        self.offloader.end_step()
+        self.evictor.end_step()
         self.pool.headroom = max(0, self.pool.headroom)
         made, lap = self.history.made, self.clock.lap()
         if self.is_following or self._is_partial:
@@ -155,7 +155,7 @@ class WholeFirst(Router):
 
     @property
     def replayed_bytes(self) -> int:
-        return self.offloader.remat.recomputed_bytes
+        return self.evictor.remat.recomputed_bytes
 
     def resize(self, large: int) -> None:
         super().resize(large)
@@ -184,12 +184,12 @@ class WholeFirst(Router):
         self.pool.measure()
         self._capacity = self.pool.capacity
         if not self.is_following:
-            self.offloader.largest_whole = self.history.largest_whole(self._capacity)
+            self.evictor.largest_untiled = self.history.largest_untiled(self._capacity)
 
     def _run(self, call: OpCall, cost: Footprint, in_backward: bool) -> Any:
-        storages, offloader, (nbytes, flops) = self.storages, self.offloader, cost
-        if offloader.dead:
-            offloader.collect()
+        storages, evictor, (nbytes, flops) = self.storages, self.evictor, cost
+        if evictor.dead:
+            evictor.collect()
         recording = not in_backward and torch.is_grad_enabled()
         traffic, largest = nbytes, 0 if call.info.is_foreach else nbytes
         for record in call.records:
@@ -198,40 +198,40 @@ class WholeFirst(Router):
                 largest = record.nbytes
         workspace = workspace_of(call, self.pool) if flops else 0
         beyond_slack = max(0, workspace - self.pool.overdraft)
-        crowded = bool(call.virtual) or nbytes + beyond_slack > self.pool.room
-        whole = not (crowded or self.under_pressure) or self._suits(call, largest, traffic)
-        if whole and crowded and not in_backward and self._is_quicker_in_tiles(call, nbytes):
-            whole = False
+        is_short = bool(call.virtual) or nbytes + beyond_slack > self.pool.room
+        untiled = not (is_short or self.under_pressure) or self._suits(call, largest, traffic)
+        if untiled and is_short and not in_backward and self._is_quicker_in_tiles(call, nbytes):
+            untiled = False
             self.enter_pressure()
         storages.position += traffic // 2
         storages.touch(call.records)
-        if whole and crowded:
+        if untiled and is_short:
             self.enter_pressure()
-            offloader.only_reading = True  # a write comes later, with the operands locked
+            evictor.only_reading = True  # a write comes later, with the operands locked
             try:
                 self._make_room(call, nbytes, beyond_slack)
             except torch.OutOfMemoryError:  # the op has not run, so it can still go another way
                 raise InternalOOM(traffic) from None
             finally:
-                offloader.only_reading = False
+                evictor.only_reading = False
         seconds = self.costs.seconds(traffic, flops, call.tensors[0].dtype if flops else None)
         alive, logs = storages.nbytes + storages.virtual_bytes, False
         if self.is_following:
             logs = self.logs_next
         elif in_backward:
             rise = self.history.add_backward(alive + nbytes, largest, traffic)
-            if offloader.swapper.handles and whole:
+            if evictor.swapper.handles and untiled:
                 self.prefetcher.run(nbytes, 2 * largest if rise is None else rise)
         elif recording:
-            logs = self._plan(alive, nbytes, seconds if whole else _TILING_SLOWDOWN * seconds)
-        if not whole:
+            logs = self._plan(alive, nbytes, seconds if untiled else _TILING_SLOWDOWN * seconds)
+        if not untiled:
             return NOT_RUN
         if workspace and self.under_pressure:
             self.pool.leave_workspace(nbytes, workspace, call.records)
         replay = self.log.begin(call, nbytes, flops, seconds + self.costs.launch) if logs else None
         if call.info.written or call.info.is_collective:
             with storages.locked(call.records):
-                offloader.before_call(call)
+                evictor.before_call(call)
         elif recording:
             self.log.keep_bits(call)
         self._reserve(call, nbytes)
@@ -245,7 +245,7 @@ class WholeFirst(Router):
 
     def _suits(self, call: OpCall, largest: int, total: int) -> bool:
         """Return whether the call's tensors leave room enough for swapping the others."""
-        most = self.offloader.largest_whole
+        most = self.evictor.largest_untiled
         share = 1 if self.is_following else TUNING.untiled_op_share
         if largest > most or total > self._capacity * share:
             return False
@@ -267,31 +267,31 @@ class WholeFirst(Router):
         if trains or not call.makes_activation():
             return False
         missing = nbytes + sum(record.nbytes for record in call.virtual) - self.pool.room
-        untiled = 2 * (max(0, missing) / self.costs.bus + sum(pending) / self.costs.bandwidth)
+        untiled = 2 * (max(0, missing) / self.costs.copy_rate + sum(pending) / self.costs.bandwidth)
         return self.costs.tiling_seconds(largest) < untiled
 
     def _plan(self, alive: int, nbytes: int, seconds: float) -> bool:
-        """Keep the bus busy during an op of the forward pass, for as long as bytes are missing.
+        """Keep PCIe busy during an op of the forward pass, for as long as bytes are missing.
 
         Returns whether the step may run short of memory.
         """
-        offloader, capacity = self.offloader, self._capacity
+        evictor, capacity = self.evictor, self._capacity
         if self._was_short and not self.history.made:
             self.history.tiles_more = self.autotuner.begin_step() is Tiling.MORE
         peak = self.history.add_forward(nbytes, alive)
-        offloader.largest_whole = self.history.largest_whole(capacity)
+        evictor.largest_untiled = self.history.largest_untiled(capacity)
         expected = alive + capacity // 4 if peak is None else peak
-        gone = self.storages.virtual_bytes + offloader.swapper.downloaded_bytes
-        if (missing := expected - capacity - gone) > 0 and offloader.can_download(seconds):
+        gone = self.storages.virtual_bytes + evictor.swapper.d2h_bytes
+        if (missing := expected - capacity - gone) > 0 and evictor.can_copy_early(seconds):
             if not self.under_pressure:
                 self.enter_pressure()
             # What is too young would be wanted again before it has left and come back.
-            offloader.download(missing, seconds, youngest=capacity // 2 - (expected - alive))
+            evictor.copy_early(missing, seconds, youngest=capacity // 2 - (expected - alive))
         return peak is None or 8 * peak > 7 * capacity
 
     def _make_room(self, call: OpCall, nbytes: int, workspace: int) -> None:
         if call.virtual:
-            self.offloader.remat.recompute_all(call.records)
+            self.evictor.remat.recompute_all(call.records)
         with self.storages.locked(call.records):
             if virtual := [record for record in call.records if record.is_virtual]:
                 self.materializer.materialize(virtual)
@@ -302,13 +302,13 @@ class WholeFirst(Router):
                 raise InternalOOM(nbytes)
 
     def _reserve(self, call: OpCall, nbytes: int) -> None:
-        """Provoke a refusal before the op changes anything, since it cannot run twice after."""
+        """Provoke an OOM before the op changes anything, since it cannot run twice after."""
         info = call.info
-        if info.written and (nbytes >= self.storages.smallest or not info.is_repeatable):
+        if info.written and (nbytes >= self.storages.smallest or not info.is_retryable):
             reserve_for(self.pool, call, nbytes)
 
     def _launch(self, call: OpCall) -> Any:
-        if not call.info.is_repeatable:
+        if not call.info.is_retryable:
             return run_eagerly(self.storages, call)
         run = _drawing_once if call.info.is_random else run_eagerly
         return self.pool.retrying(partial(run, self.storages, call), call.records)

@@ -79,7 +79,7 @@ class KnownStep:
         if key not in tables:
             if len(tables) >= _MOST_PLANS:
                 del tables[next(iter(tables))]
-            room, host_room = int(_CLASS_OF_ROOM**size), costs.pool.below.capacity
+            room, host_room = int(_CLASS_OF_ROOM**size), costs.pool.backing_store.capacity
             plan = plan_step(traced.trace, room, costs.rates(), host_room, traced.gauge, spacing)
             tables[key] = _table_of(traced, plan) if plan else None
             outcome = "untiled ops do not fit"

@@ -19,7 +19,7 @@ from ..pytorch import torch_private
 from .base import NOT_RUN
 from .direct import DirectCalls
 from .following import Follower, Slowly
-from .gpu import WholeFirst
+from .gpu import GpuPolicy
 from .pace import PaceMeter
 from .step_cache import KnownStep, PlanTable, StepCache
 from .tracing import Tracer
@@ -31,14 +31,14 @@ class StepRunner:
     """Owns the position in the running step, and its tracer or its follower."""
 
     def __init__(
-        self, router: WholeFirst, pace: PaceMeter, sees_all: Callable[[], bool],
+        self, policy: GpuPolicy, pace: PaceMeter, sees_all: Callable[[], bool],
         streamer: StateStreamer,
     ) -> None:  # fmt: skip
         self.streamer = streamer
-        self.router, self.offloader, self._sees_all = router, router.offloader, sees_all
-        self.storages, self.pool, self.costs = router.storages, router.pool, router.costs
+        self.policy, self.evictor, self._sees_all = policy, policy.evictor, sees_all
+        self.storages, self.pool, self.costs = policy.storages, policy.pool, policy.costs
         self.pace, self.followed_steps, self.cache = pace, 0, StepCache()
-        self._direct = DirectCalls(router, self._note_overflow)
+        self._direct = DirectCalls(policy, self._note_overflow)
         self._thread: int | None = None  # that of the running step
         self._position = self._idle_ops = self._retries_before = 0
         self._pass, self._scale = -1, 1.0
@@ -61,7 +61,7 @@ class StepRunner:
         is_routine, self._pass = is_ours and number == self._pass and not self._sees_all(), number
         if self._thread is None and not (info.is_layer and self._begin(info, args)):
             self._idle_ops += 1
-            is_routine = is_routine and not info.is_layer and not self.router.is_tiling
+            is_routine = is_routine and not info.is_layer and not self.policy.is_tiling
             is_routine = is_routine and not self._reads_activation(args)  # as no optimiser does
             returned = self._direct.call(info, args, kwargs) if is_routine else NOT_RUN
             return slowly(OpCall(info, args, kwargs)) if returned is NOT_RUN else returned
@@ -82,16 +82,16 @@ class StepRunner:
 
     def end_backward(self, number: int) -> None:
         """End the step, if this pass was its own and not one within it."""
-        if not self.router.ends_step(number):
+        if not self.policy.ends_step(number):
             return
         if self._tracer is not None:
             self._known = self.cache.remember(self._tracer.finish())
         if self._known is not None and self._follower is not None:
             self.followed_steps += 1
-            has_retried = self._retries() > self._retries_before and self.router.is_settled
+            has_retried = self._retries() > self._retries_before and self.policy.is_settled
             self._known.fragmented_steps += has_retried
         unlimited = None
-        if self._known is not None and self.router.under_pressure:
+        if self._known is not None and self.policy.under_pressure:
             trace = self._known.traced.trace
             unlimited = max(self._scale * trace.kernel_seconds, len(trace.ops) * self.costs.launch)
         self.pace.end_step(unlimited)
@@ -99,7 +99,7 @@ class StepRunner:
             self.cache.end_step(self._known, was_followed=self._follower is not None)
         self._thread, self._known, self._follower, self._routine = None, None, None, {}
         self._stop_tracing()
-        self.router.end_step()
+        self.policy.end_step()
 
     def _advance(self, known: KnownStep, info: OpInfo, args: Any, kwargs: Any) -> bool:
         """Move past this op in the known step, and return whether it is there.
@@ -133,21 +133,21 @@ class StepRunner:
             return False
         self._thread, self._position, self._scale = get_ident(), 0, 1.0
         self.pace.begin_step()
-        self.router.begin_step()
+        self.policy.begin_step()
         known, self._idle_ops = self.cache.predict(self._idle_ops), 0
         if known is not None and known.traced.infos[0] is info:
-            self._known, self.router.is_following = known, True
+            self._known, self.policy.is_following = known, True
         else:
-            self._tracer = Tracer(self.storages, self.costs, self.offloader.log)
-            self.offloader.on_death = self._tracer.forget
+            self._tracer = Tracer(self.storages, self.costs, self.evictor.log)
+            self.evictor.on_death = self._tracer.forget
         return True
 
     def _retries(self) -> int:
-        heap = self.router.backend.heap
+        heap = self.policy.backend.heap
         return heap.retries() if heap else 0
 
     def _stop_tracing(self) -> None:
-        self._tracer = self.offloader.on_death = None
+        self._tracer = self.evictor.on_death = None
 
     def _choose_plan(self, known: KnownStep, call: OpCall) -> None:
         """Take up the plan for this step's size and for the room that there is now."""
@@ -159,8 +159,8 @@ class StepRunner:
         claimed = self.streamer.begin_step(int(scale * (step.ample_room - grown)))
         room = (pool.room + pool.headroom - claimed) / scale + grown - step.untracked
         table = known.table(room, pool.limit / scale, self.costs)
-        if table is None or not self.router.accepts(table.plan, scale, step.made):
-            self.router.is_following = False
+        if table is None or not self.policy.accepts(table.plan, scale, step.made):
+            self.policy.is_following = False
             return
         if table is not self._last_table:
             self._last_table, plan = table, table.plan
@@ -177,9 +177,9 @@ class StepRunner:
         """Leave the rest of the step to the reactive policy."""
         if self._known is None:
             return
-        if self.router.is_following:
+        if self.policy.is_following:
             _LOG.info("left the plan at op %d, because %s", self._position, reason)
-            self.offloader.clock.reset()
-            self.router.stop_following()
+            self.evictor.clock.reset()
+            self.policy.stop_following()
         self._known, self._follower, self._routine = None, None, {}
         self.cache.note_mistake()

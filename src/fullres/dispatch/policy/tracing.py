@@ -42,7 +42,10 @@ class Tracer:
         self.storages, self.costs, self.log, self.step = storages, costs, log, TracedStep()
         self._pass, self._forward_ops = -1, 0
         self._traced: dict[StorageRecord, TracedStorage] = {}
-        self._alive, self._other = storages.nbytes + storages.virtual_bytes, storages.pool.other
+        self._alive, self._untracked = (
+            storages.nbytes + storages.virtual_bytes,
+            storages.pool.untracked,
+        )
 
     def add(self, call: OpCall, returned: Any) -> None:
         """Note an op that has just run, whole or not."""
@@ -85,7 +88,7 @@ class Tracer:
             step.watched.add(position)
             for storage in reads:
                 storage.can_drop = False
-        step.untracked = max(step.untracked, storages.pool.other - self._other)
+        step.untracked = max(step.untracked, storages.pool.untracked - self._untracked)
         step.trace.ops.append(op)
         step.infos.append(info)
 

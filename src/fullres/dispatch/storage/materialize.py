@@ -37,12 +37,12 @@ class Materializer:
 
     def compute(self, nodes: Collection[Node], also: Collection[Node] = ()) -> None:
         """Compute these nodes, and with them the waiting results, which hold large inputs alive."""
-        self.storages.moment += 1
+        self.storages.epoch += 1
         if also or any(node.data is None for node in nodes):
             waiting = [record.node for record in self.waiting.values() if record.node is not None]
             self.executor.compute([*nodes, *waiting], also)
 
-    def settle(self, records: Sequence[StorageRecord]) -> None:
+    def evaluate(self, records: Sequence[StorageRecord]) -> None:
         """Compute what these storages hold, so that it can be copied out."""
         self.compute([s.node for s in records if s.node and not isinstance(s.node.tile_op, Filled)])
 
@@ -55,7 +55,7 @@ class Materializer:
         limit. With `blank`, its values are about to be overwritten.
         """
         if not blank:
-            self.settle(records)
+            self.evaluate(records)
         for record in records:
             storage, node = record.storage(), record.node
             if node is None and record.is_virtual and self.storages.offloading:
@@ -105,7 +105,7 @@ class Materializer:
     def exposed(self, tensors: Sequence[Tensor]) -> Iterator[list[StorageRecord]]:
         """Materialize tensors for code that needs their addresses, and keep them so meanwhile."""
         for tensor in tensors:
-            self.storages.notice(tensor, activation=False)
+            self.storages.register(tensor, activation=False)
         if self.storages.offloading:
             self.storages.offloading.before_write(tensors)
         records = [record for record in map(self.storages.find, tensors) if record is not None]
@@ -145,7 +145,7 @@ class Materializer:
         """Return the bytes of a storage that stays virtual, in host memory or in a mapped file."""
         if record.node is None and self.storages.offloading:
             return self.storages.offloading.host_copy(record)
-        self.settle([record])
+        self.evaluate([record])
         roomy = record.nbytes <= self.pool.limit // 4
         if not roomy or (self.on_host and not self.pool.make_room(record.nbytes)):
             return self._to_file(record)
@@ -166,7 +166,7 @@ class Materializer:
         def write(record: StorageRecord, start: int, box: Box, memory: Tensor) -> None:
             self.write_box(record, box, memory[start : start + record.nbytes])
 
-        self.settle(records)
+        self.evaluate(records)
         with self.storages.frozen():
             writers = [
                 partial(write, record, start, box)
@@ -207,7 +207,7 @@ class Materializer:
         return self._boxes(record.node)
 
     def write_box(self, record: StorageRecord, box: Box, memory: Tensor) -> None:
-        """Write one of a settled storage's `boxes` into bytes with the storage's layout."""
+        """Write one of an evaluated storage's `boxes` into bytes with the storage's layout."""
         assert record.node is not None
         tensor = memory.view(record.dtype).as_strided(record.view.shape, record.view.strides)
         self._copy_box(record.node, box, tensor)

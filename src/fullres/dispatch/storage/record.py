@@ -40,7 +40,7 @@ class StorageRecord:
     """The record refers to its storage weakly, so the storage lives as long as in plain PyTorch."""
 
     __slots__ = (
-        "activation", "born_in", "borrows", "busy", "counted", "dtype", "held", "is_exposed",
+        "activation", "borrows", "busy", "counted", "dtype", "graph_task_id", "held", "is_exposed",
         "is_lasting", "is_virtual", "is_weight", "key", "nbytes", "node", "position", "state",
         "stays", "storage", "used", "view",
     )  # fmt: skip
@@ -56,7 +56,7 @@ class StorageRecord:
         # The nodes that read its memory in place, and get a copy before that changes.
         self.borrows: WeakValueDictionary[object, Node] | None = None
         self.held: UntypedStorage | None = None  # while a dropped storage depends on it
-        self.born_in = torch_private.backward_pass()
+        self.graph_task_id = torch_private.backward_pass()
         self.counted = False  # whether its memory is charged to the budget
         # It was made out of the budget's sight, so a thread or a pointer may write to it unseen.
         self.is_exposed = False

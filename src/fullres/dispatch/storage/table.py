@@ -60,7 +60,7 @@ class Offloading(Protocol):
         """Stop relying on the present values of these tensors."""
 
     def discard_copy(self, record: StorageRecord) -> None:
-        """Give up the download of a resident storage, whose memory is about to be reused."""
+        """Give up the D2H copy of a resident storage, whose memory is about to be reused."""
 
     def forget(self, record: StorageRecord) -> None:
         """Note that a storage has died. This may be called at any time, on any thread."""
@@ -85,7 +85,7 @@ class StorageTable:
         self.is_unwatched = False  # while the budget's own thread passes no dispatch mode
         self.has_earlier_threads = False  # whose ops no dispatch mode sees
         self.position = 0  # the bytes that ops have computed so far, by which storages age
-        self.moment = 0  # grows before the engine reads nodes, when the program may have run
+        self.epoch = 0  # grows before the engine reads nodes, when the program may have run
         # The resident storages, the least recently used first. State is all that is no activation:
         # weights, gradients and what the optimiser keeps.
         self.state: OrderedDict[int, StorageRecord] = OrderedDict()
@@ -132,7 +132,7 @@ class StorageTable:
                 self._count(record)
         return record
 
-    def notice(self, tensor: Tensor, activation: bool) -> None:
+    def register(self, tensor: Tensor, activation: bool) -> None:
         """Track the tensor's storage if it is large and on the device."""
         if tensor.device != self.device or tensor.is_quantized or tensor.is_nested:
             return
@@ -149,7 +149,7 @@ class StorageTable:
             self.track(tensor, activation)
 
     def add_result(self, tensor: Tensor, nbytes: int, activation: bool) -> StorageRecord:
-        """Do quickly what `notice` does, for a result that is large and on the device."""
+        """Do quickly what `register` does, for a result that is large and on the device."""
         storage = storage_of(tensor)
         key = torch_private.key_of(storage)
         if key in self.records or storage.nbytes() != nbytes:
@@ -165,7 +165,7 @@ class StorageTable:
         """Note that these storages are being used now."""
         for record in records:
             if record.counted:
-                record.used, record.position = next(self.pool.clock), self.position
+                record.used, record.position = next(self.pool.ticks), self.position
                 (self.activations if record.activation else self.state).move_to_end(record.key)
 
     def new_virtual(self, node: Node, layout: Layout, activation: bool) -> Tensor:
@@ -259,7 +259,7 @@ class StorageTable:
         """
         if not record.borrows:
             return
-        self.moment += 1
+        self.epoch += 1
         with self.locked([record]):
             for key, borrow in list(record.borrows.items()):
                 assert isinstance(borrow.data, Borrowed)
@@ -303,7 +303,7 @@ class StorageTable:
     def escape_parts(self, sparse: Tensor) -> None:
         """Keep the parts of a sparse tensor in place, since its views pass no engine."""
         for part in parts_of(sparse):
-            self.notice(part, activation=False)
+            self.register(part, activation=False)
             if record := self.find(part):
                 record.escape()
 
@@ -365,12 +365,12 @@ class StorageTable:
             return False
         candidates = list(self.activations.values())
         if self.state_bytes > state_above:
-            # What no node has borrowed is optimiser state, which rests until the step ends.
+            # What no node has borrowed is optimiser state, which is idle until the step ends.
             state = list(self.state.values())
             candidates += state if unused_since is None else [s for s in state if s.borrows is None]
         for record in candidates:
-            rests = unused_since is None or record.used <= unused_since
-            if rests and record.nbytes >= self.smallest and self.can_move(record):
+            is_idle = unused_since is None or record.used <= unused_since
+            if is_idle and record.nbytes >= self.smallest and self.can_move(record):
                 self.make_lazy(record, spill=True)
                 return True
         return False
@@ -392,7 +392,7 @@ class StorageTable:
         if mapping is None or (mapping.is_writable and tensor.nbytes < self.pool.limit // 8):
             return None
         node = Node(tensor.shape, tensor.dtype)
-        node.data = MappedTensor(tensor, mapping, lambda: self.moment)
+        node.data = MappedTensor(tensor, mapping, lambda: self.epoch)
         return node
 
     def _new_record(self, storage: UntypedStorage, activation: bool) -> StorageRecord:
@@ -417,7 +417,7 @@ class StorageTable:
                 self.offloading.forget(record)
 
     def _count(self, record: StorageRecord) -> None:
-        record.counted, record.used, record.position = True, next(self.pool.clock), self.position
+        record.counted, record.used, record.position = True, next(self.pool.ticks), self.position
         self.nbytes += record.nbytes
         if self.nbytes > self.highest:
             self.highest = self.nbytes

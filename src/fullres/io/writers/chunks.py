@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...dispatch.engine.engine import Engine
-from ...dispatch.files import standby
+from ...dispatch.files import unbounded
 from ...dispatch.session import Session
 from ...ir.box import Box, Shape, chunk_boxes, slices
 from ...ops.registry import Unsupported
@@ -23,7 +23,7 @@ def chunks_of(tensor: Tensor, chunks: Shape) -> Iterator[tuple[Box, NDArray[Any]
     if lock is not None:
         with lock() as engine, suppress(Unsupported):
             if (record := engine.storages.find(tensor)) and record.node is not None:
-                engine.storages.moment += 1
+                engine.storages.epoch += 1
                 pieces = engine.executor.stream(engine.storages.node_of(tensor), chunks)
     if lock is None or pieces is None:
         for box in chunk_boxes(tensor.shape, chunks):
@@ -42,12 +42,12 @@ def _lock_for(tensor: Tensor) -> Lock | None:
     session = Session.current
     if session is not None and session.engine is not None:
         with session.working("imwrite") as engine:
-            if standby.adopt([tensor], engine):
+            if unbounded.adopt([tensor], engine):
                 return partial(session.working, "imwrite")
-    return partial(_standing_by, tensor) if standby.record_of(tensor) else None
+    return partial(_standing_by, tensor) if unbounded.record_of(tensor) else None
 
 
 @contextmanager
 def _standing_by(tensor: Tensor) -> Iterator[Engine]:
-    with standby.in_use():
-        yield standby.engines[tensor.device]
+    with unbounded.in_use():
+        yield unbounded.engines[tensor.device]

@@ -2,9 +2,9 @@
 
 Four waits keep it right, and each has a method of its own:
 
-    download   after the kernels that made the block              `_after_kernels`
-    upload     after the kernels that last used its buffer,       `_after_kernels`
-               and after the download that it reads               `_after_download`
+    D2H copy   after the kernels that made the block              `_after_kernels`
+    H2D copy     after the kernels that last used its buffer,       `_after_kernels`
+               and after the D2H copy that it reads               `_after_d2h`
     kernels    after a copy, before they read or reuse its buffer `StreamCopy.wait`
     the host   after a copy, before it reads or reuses a slab     `_until_copied`
 """
@@ -58,7 +58,7 @@ class Streams(Protocol):
     def pin(self, nbytes: int) -> Tensor: ...
 
     def rates(self) -> tuple[float, float]:
-        """Return the bytes per second of the bus, and of pinning host memory."""
+        """Return the bytes per second of PCIe, and of pinning host memory."""
 
 
 class StreamCopy:
@@ -109,12 +109,12 @@ class Host:
 
     def delay(self, nbytes: int) -> float:
         """Return how long pinning, a pageable copy or a write to disk would block the host."""
-        bus, pinning = self.streams.rates()
+        copy_rate, pinning = self.streams.rates()
         needed = self._in_use + nbytes
         if needed > max(self.limit, self.extents.size):
             return nbytes / self.disk.bytes_per_second
         if needed > max(self.pinned_limit, self._pinned):
-            return 2 * nbytes / bus
+            return 2 * nbytes / copy_rate
         return 0.0 if needed <= self._pinned else max(needed - self._pinned, self.slab) / pinning
 
     def prepare(self, nbytes: int, seconds: float) -> None:
@@ -136,7 +136,7 @@ class Host:
     def read(self, handle: HostHandle, into: Tensor) -> StreamCopy:
         streams, runs = self.streams, handle.runs
         if runs:
-            self._after_download(handle)
+            self._after_d2h(handle)
         else:
             assert handle.record is not None
             runs = self._take(handle.nbytes)
@@ -198,7 +198,7 @@ class Host:
     def _after_kernels(self, stream: Any) -> None:
         self.streams.wait(stream, self.streams.record(self.streams.current()))
 
-    def _after_download(self, handle: HostHandle) -> None:
+    def _after_d2h(self, handle: HostHandle) -> None:
         self.streams.wait(self.streams.up, handle.last_copy)
 
     def _until_copied(self, event: Event) -> None:

@@ -1,4 +1,4 @@
-"""Sorts and selections. A tile holds whole lines, so that ties fall as on whole tensors."""
+"""Sorts and selections. A tile holds whole lines, so that ties fall as on untiled tensors."""
 
 from typing import Any
 

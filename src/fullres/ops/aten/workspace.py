@@ -1,4 +1,4 @@
-"""Memory that stock kernels take beside their results, when they run on whole tensors."""
+"""Memory that stock kernels take beside their results, when they run on untiled tensors."""
 
 from collections.abc import Sequence
 from math import prod

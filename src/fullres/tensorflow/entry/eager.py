@@ -97,7 +97,7 @@ class EagerOps:
             gradients = as_backward_pass(differentiate)
             if tf_private.is_recording():  # An outer tape knows them by their identity.
                 return gradients
-            most = engine_of(self.session).comfortable
+            most = engine_of(self.session).threshold
             return [real(each) if _size_of(each) <= most else each for each in gradients]
 
     def _is_pressed(self, op_type: str, nbytes: int) -> bool:

@@ -148,7 +148,7 @@ class Placement:
             if engine.backend.is_host and not engine.pool.make_room(need):
                 raise InternalOOM(need)
             if not op_types.is_write(kernel.type):
-                engine.observer.ran_whole(kernel.type, need)
+                engine.observer.ran_untiled(kernel.type, need)
 
     def arrived(self, values: list[Value]) -> list[Value]:
         """Take over the large tensors that TensorFlow has just made, so that they can spill."""

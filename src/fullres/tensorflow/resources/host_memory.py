@@ -68,12 +68,12 @@ def exempt(session: Session, engine: Engine, nbytes: int) -> None:
     most = nbytes + _traced.get(session, 0) - before
     if isinstance(pool.probe, ProcessProbe) and session.settings.limit.nbytes and most > 0:
         trim(engine)
-        excess = max(0, min(most, pool.other - pool.limit // 2))
+        excess = max(0, min(most, pool.untracked - pool.limit // 2))
         pool.probe.exempt(excess)
         _exempt[engine] = before + excess
         if excess > pool.limit // 16:
             WarnOnce(
-                f"TensorFlow's graph and variables take {format_size(pool.other)}, and cannot "
+                f"TensorFlow's graph and variables take {format_size(pool.untracked)}, and cannot "
                 f"spill. To leave room for the step, the process will grow {format_size(excess)} "
                 f"beyond the budget of {format_size(pool.limit)}."
             ).give()
@@ -84,8 +84,8 @@ def trim(engine: Engine) -> None:
     if engine.backend.is_host:
         pool = engine.pool
         pool.measure()
-        if pool.other > pool.limit // 16:
-            _drop_idle_pages(pool.other + _exempt.get(engine, 0))
+        if pool.untracked > pool.limit // 16:
+            _drop_idle_pages(pool.untracked + _exempt.get(engine, 0))
             pool.measure()
 
 
@@ -120,7 +120,7 @@ def trimming(session: Session) -> Iterator[None]:
     def drop() -> None:
         if session.engine is not None and sum(_released) > session.engine.pool.limit // 32:
             pool = session.engine.pool
-            _drop_idle_pages(pool.other + sum(_released) + _exempt.get(session.engine, 0))
+            _drop_idle_pages(pool.untracked + sum(_released) + _exempt.get(session.engine, 0))
 
     before_trim.append(drop)
     try:

@@ -24,7 +24,7 @@ from ...compat.patch import wrap
 from ...errors import FullresError
 from ...launch.resolve import Target
 from ...launch.run_script import launch
-from ...memory.oom import is_refusal
+from ...memory.oom import is_oom
 from .file_sandbox import FileSandbox
 
 _OF_CUDA = ("CUDA", "cuda", "NVIDIA", "NCCL")
@@ -60,7 +60,7 @@ class Child:
         error = errors[0]
         said = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
         short = isinstance(error, MemoryError) or "can't allocate memory" in said
-        short = short or (isinstance(error, RuntimeError) and is_refusal(error))
+        short = short or (isinstance(error, RuntimeError) and is_oom(error))
         if isinstance(error, FullresError):
             self.fail(str(error), out_of_memory=short)
         if faking_cuda and not short and any(word in said for word in _OF_CUDA):

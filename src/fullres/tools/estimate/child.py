@@ -94,7 +94,7 @@ def _trace_tensorflow(
 
     def on_op(call: OpCall) -> Any:
         for step in steps:
-            step.notice_weights(call)
+            step.register_weights(call)
         return run(call)
 
     child.on_tensorflow(begin)

@@ -146,8 +146,10 @@ def forecast(profile: Profile, question: Question, limit: int) -> Forecast:
         host = min(spill, host_room(question))
     elif spill:
         rates = question.rates
-        if on_card:  # what host memory cannot hold crosses the bus too
-            rates = rates._replace(bus=1 / (1 / rates.bus + (1 - host / spill) / TYPICAL_DISK))
+        if on_card:  # what host memory cannot hold crosses PCIe too
+            rates = rates._replace(
+                copy_rate=1 / (1 / rates.copy_rate + (1 - host / spill) / TYPICAL_DISK)
+            )
         seconds = max(profile.flops / rates.flops + profile.touched / rates.memory, 1e-9)
         tiled = tiled_seconds(profile.peak, profile.stored, seconds, limit * 7 // 8, rates, on_card)
         slowdown = tiled / seconds

@@ -167,10 +167,10 @@ class MemoryTrace:
 
     def _view(self, call: OpCall) -> Any:
         if call.tensors and isinstance(weight := call.tensors[0], nn.Parameter):
-            self._notice_weights([weight])
+            self._register_weights([weight])
         return run(call)
 
-    def _notice_weights(self, tensors: list[Tensor]) -> None:
+    def _register_weights(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor.requires_grad and torch.is_grad_enabled():
                 if self.began is None:
@@ -184,7 +184,7 @@ class MemoryTrace:
         if info.name == "lift_fresh":  # announces a tensor that Python or NumPy has filled
             self.result(call.tensors[0])
             return run(call)
-        self._notice_weights(call.tensors)
+        self._register_weights(call.tensors)
         inputs = [(tensor, life) for tensor in call.tensors if (life := self.life(tensor))]
         in_backward = torch_private.backward_pass() >= 0
         if in_backward and self.backward_began is None:

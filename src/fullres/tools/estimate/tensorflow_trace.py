@@ -57,7 +57,7 @@ class TensorFlowTrace:
 
         wrap(Placement, "in_tensorflow", checked)
 
-    def notice_weights(self, call: OpCall) -> None:
+    def register_weights(self, call: OpCall) -> None:
         """Mark the operands that came from TensorFlow and have the shape of a variable."""
         if len(variables := self._step.variables) != self._counted:
             self._counted, self._shapes = len(variables), set(map(_shape, variables.values()))
@@ -133,7 +133,7 @@ def _memory_outside_the_engine() -> int:
         return 0
     with session.working("an estimate") as engine:
         engine.pool.measure()
-        return engine.pool.other
+        return engine.pool.untracked
 
 
 def _shape(variable: Any) -> tuple[int, ...]:

@@ -56,7 +56,7 @@ BY_KIND = {
         "Run it in tiles, so that the kernel sees one piece of the tensor at a time:",
         budget="auto",
         tile="256MiB",
-        notes=("An op that fullres cannot split still runs whole. Then use a smaller input.",),
+        notes=("An op that fullres cannot split must still fit. If not, use a smaller input.",),
     ),
     Kind.ABSURD_SIZE: Advice(
         "{name} asked for an array that no machine could hold.",

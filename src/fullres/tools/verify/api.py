@@ -9,7 +9,7 @@ from torch import nn
 
 from ...dispatch.session import Session
 from ...errors import UsageError
-from ...memory.oom import is_refusal
+from ...memory.oom import is_oom
 from ...sizes import parse_size
 from ..dry_run.snapshot import Snapshot
 from ..dry_run.step_hooks import StepOver
@@ -53,7 +53,7 @@ def verify(
         try:
             return _observe(model, step, snapshot, recorder, budgeted)
         except Exception as error:
-            if way in PLAIN and isinstance(error, RuntimeError) and is_refusal(error):
+            if way in PLAIN and isinstance(error, RuntimeError) and is_oom(error):
                 raise too_large() from error
             if not may_narrow:
                 raise
@@ -86,5 +86,5 @@ def _observe(
                 weights = torch.arange(loss.numel(), device=loss.device).cos().view(loss.shape)
                 loss.backward(weights.to(loss.dtype))
         observed = recorder.observed()
-        observed["remedies"] = tuple(budgeted.work()) if budgeted else ()
+        observed["strategies"] = tuple(budgeted.work()) if budgeted else ()
     return observed

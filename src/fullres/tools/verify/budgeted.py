@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...api import budget
 from ...dispatch.calls.op_info import OpCall
-from ...dispatch.policy.gpu import WholeFirst
+from ...dispatch.policy.gpu import GpuPolicy
 from ...dispatch.pytorch import torch_private
 from ...dispatch.session import Session
 from ..dry_run.op_observer import observing, run
@@ -62,13 +62,13 @@ class Budgeted:
 
 def _evict(session: Session, with_weights: bool) -> None:
     with session.working("verify") as engine:
-        if isinstance(engine.router, WholeFirst):
-            storages, offloader = engine.storages, engine.router.offloader
-            engine.router.enter_pressure()
-            offloader.collect()
+        if isinstance(engine.policy, GpuPolicy):
+            storages, evictor = engine.storages, engine.policy.evictor
+            engine.policy.enter_pressure()
+            evictor.collect()
             weights = storages.state.values() if with_weights else ()
             # The cheapest strategy for a small tensor is nearly always to drop it.
-            strategies = cycle([offloader.evict_now, offloader.swap_out])
+            strategies = cycle([evictor.evict_now, evictor.swap_out])
             for record in [*storages.activations.values(), *weights]:
-                if storages.can_move(record) and offloader.is_swappable(record):
+                if storages.can_move(record) and evictor.is_swappable(record):
                     next(strategies)(record)

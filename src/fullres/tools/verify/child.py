@@ -18,7 +18,7 @@ def observe(
     """Record the program's first step in `file`. With `options`, it runs under that budget."""
 
     def finish(observed: Observed) -> NoReturn:
-        observed["remedies"] = tuple(budgeted.work()) if budgeted else ()
+        observed["strategies"] = tuple(budgeted.work()) if budgeted else ()
         observed["faked_cuda"] = fake_cuda.used
         torch.save(observed, file)
         child.finish({})

@@ -22,8 +22,8 @@ def judge(
     notes: list[str],
 ) -> Verification:  # fmt: skip
     budgeted = [tiled, swapped] if swapped else [tiled]
-    ops_tiled = BudgetWork(*tiled["remedies"]).ops_tiled
-    moved = BudgetWork(*swapped["remedies"]) if swapped else None
+    ops_tiled = BudgetWork(*tiled["strategies"]).ops_tiled
+    moved = BudgetWork(*swapped["strategies"]) if swapped else None
     trained = [*plain["tensors"]["gradients"].values()]
     dtype = max((t.real.dtype for t in trained), key=lambda d: torch.finfo(d).eps)
     eps = torch.finfo(dtype).eps

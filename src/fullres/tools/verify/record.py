@@ -23,7 +23,7 @@ class Observed(TypedDict):
     random_state: list[Tensor]
     largest_bytes: int  # of one op's result
     total_bytes: int
-    remedies: tuple[Any, ...]  # the fields of `BudgetWork`, or none in a plain run
+    strategies: tuple[Any, ...]  # the fields of `BudgetWork`, or none in a plain run
     faked_cuda: bool
 
 
@@ -90,7 +90,7 @@ class StepRecorder:
             random_state=[torch.get_rng_state(), *gpus],
             largest_bytes=self._largest,
             total_bytes=self._total,
-            remedies=(),
+            strategies=(),
             faked_cuda=False,
         )
 

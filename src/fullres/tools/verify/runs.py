@@ -49,7 +49,7 @@ def verification(run: Runner, tile: int | None) -> Verification:
     again = run(float64, "again")
     tile = tile or _tile_for(plain)
     tiled = run(float64, "in tiles", tile)
-    swapped = run(float64, "with swapping") if BudgetWork(*tiled["remedies"]).on_gpu else None
+    swapped = run(float64, "with swapping") if BudgetWork(*tiled["strategies"]).on_gpu else None
     return judge(plain, again, tiled, swapped, tile, notes)
 
 

@@ -53,7 +53,7 @@ class TensorFlowRecorder:
         # In a graph each random op has a stream of its own, and the gradients depend on those.
         streams = [_tensor(tf.random.uniform([4]).numpy())] if session is None else []
         self._finish(Observed(
-            tensors=tensors, random_state=streams, largest_bytes=0, total_bytes=0, remedies=(),
+            tensors=tensors, random_state=streams, largest_bytes=0, total_bytes=0, strategies=(),
             faked_cuda=False,
         ))  # fmt: skip
 
