@@ -77,13 +77,13 @@ class Monitor:
     def backward_ended(self) -> None:
         """Tell the price once, when the first steps are over and later ones have been timed."""
         engine = self._engine
-        if not self._told_price and engine.pace.timed_steps > 2 and (pace := engine.pace.read()):
+        if not self._told_price and engine.pace.timed_steps > 2:
             self._told_price, usage = True, engine.usage()
             places = {"RAM": usage.peak_host_bytes, "disk": usage.peak_disk_bytes}
             held = "".join(f" and {format_size(n)} of {name}" for name, n in places.items() if n)
             logging.getLogger("fullres").warning(
                 "fullres: training in a budget of %s%s, about %.1f times as long as with enough "
-                "memory", format_size(engine.limit), held, pace.slowdown,
+                "memory", format_size(engine.limit), held, engine.pace.quickest().slowdown,
             )  # fmt: skip
 
     def passed_unseen(self) -> None:

@@ -57,6 +57,10 @@ class PaceMeter:
         by_slowdown = {pace.slowdown: pace for pace in self._paces}
         return by_slowdown[median_low(by_slowdown)] if by_slowdown else None
 
+    def quickest(self) -> Pace:
+        """Return the best recent pace. Among a run's first steps, most also plan and pin memory."""
+        return min(self._paces, key=lambda pace: pace.slowdown)
+
     def close(self) -> None:
         """Free the timestamps now, since a forked child cannot."""
         self.read()
