@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
+from fresh_process import linux, measured
 from harness import engine, tiled
 from tensorflow_harness import SHAPE, TILE, Network, assert_same, flat, in_tiles, random, v1
 
@@ -92,6 +93,33 @@ def test_a_full_disk_changes_no_variable(trainer):
     with pytest.raises(fullres.SpillError), tiled(TILE, room=0, disk_limit="16KiB"):
         step(random(2, 60, 60, 3))
     assert_same(read(), before, tolerance=0)
+
+
+@linux
+@pytest.mark.slow
+def test_gradients_that_exceed_the_room_left_are_applied_in_turn():
+    error, _ = measured("""
+        import numpy as np, tensorflow as tf
+        weights = [tf.Variable(np.eye(512, dtype="f4")) for _ in range(80)]
+
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                y = tf.nn.relu(tf.nn.conv2d(x, tf.ones((1, 1, 1, 64)), 1, "SAME"))
+                y = tf.tile(tf.reduce_mean(y, [1, 2]), [1, 8])
+                for weight in weights:
+                    y = y @ weight
+                loss = tf.reduce_sum(y)
+            for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+                weight.assign_sub(gradient)
+
+        step.get_concrete_function(x := tf.ones((1, 1024, 1024, 1)))
+        with budget("256MiB", device="cpu"):
+            unspillable = np.ones(185 << 20, "u1")
+            step(x)
+        print(max(np.abs(weight - np.eye(512) + 1).max() for weight in weights))
+    """)
+    assert error < 1e-5
 
 
 def test_an_op_that_cannot_fit_is_named_with_its_line():

@@ -167,7 +167,8 @@ class Placement:
 
     def bring_to_host(self, values: Sequence[Value]) -> None:
         """Move values out of the engine as far as there is room, so that reading cannot fail."""
-        room = self.engine.pool.limit // 3 if self.engine.backend.is_host else inf
+        pool = self.engine.pool
+        room = min(pool.limit // 3, pool.capacity // 2) if self.engine.backend.is_host else inf
         for value in values:
             if value.in_engine and (room := room - value.nbytes) >= 0:
                 value.leave_engine()
