@@ -47,7 +47,7 @@ def test_a_missing_name_warns_once_and_the_budget_works(name, monkeypatch):
     assert_tiled(run.report(), "add")
     (message,) = [str(warning.message) for warning in caught]
     assert name in message
-    assert "Upgrade fullres" in message
+    assert "upgrade that library or fullres" in message
     (problem,) = [finding for finding in patches.examine() if finding.is_problem]
     assert name in problem.text
 

@@ -12,6 +12,7 @@ from ..dispatch.pytorch import torch_private
 from ..dispatch.session import Extension, Session
 from .import_hooks import when_imported
 
+UPGRADE = "To get it back, upgrade that library or fullres, whichever is older."
 _warnings: dict[str, WarnOnce] = {}  # A process gives each once, however many budgets it enters.
 
 
@@ -55,7 +56,7 @@ class Patch:
         else:
             message = (
                 f"Support for {self.subject} is off, because {missing[0]} does not exist in the "
-                f"installed version. {self.otherwise} Upgrade fullres to get it back."
+                f"installed version. {self.otherwise} {UPGRADE}"
             )
             _warnings.setdefault(message, WarnOnce(message)).give()
 

@@ -57,13 +57,15 @@ class OverrunWatch:
         seen = self.sighting if engine.backend.is_host else None
         location = seen.location if seen else locate_op("")
         where = f"{'at' if seen else 'before'} {location.place}" if location.line else "in this run"
-        if at_entry > limit and (peak < at_entry + limit // 2 or not engine.backend.is_host):
+        is_in_tensors = 2 * engine.pool.untracked < limit
+        began_high = is_in_tensors and peak < at_entry + limit // 2
+        if at_entry > limit and (began_high or not engine.backend.is_host):
             where = "when the budget began"
             cause = (
                 f"Tensors of {format_size(at_entry)} existed already. Make or load them inside the "
                 "budget, where they can spill as they arrive"
             )
-        elif seen and seen.in_an_op and 2 * engine.pool.untracked < limit:
+        elif seen and seen.in_an_op and is_in_tensors:
             cause = "An op took more working memory than fullres had foreseen. Please report this"
         else:
             who = f"`{seen.library_call}`" if seen and seen.library_call else "The program"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...api import PATCHES
+from ...compat.declaration import UPGRADE
 from .finding import Finding
 
 
@@ -15,5 +16,5 @@ def examine() -> Iterator[Finding]:
     for patch, missing in states.items():
         if missing:
             effect = patch.otherwise or "No budget can start."
-            text = f"{patch.subject} needs {missing[0]}, which is gone. {effect} Upgrade fullres."
+            text = f"{patch.subject} needs {missing[0]}, which is missing. {effect} {UPGRADE}"
             yield Finding("patches", text, is_problem=True, facts={patch.subject: missing})
