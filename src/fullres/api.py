@@ -23,6 +23,7 @@ from .compat import (
     ddp,
     fork,
     onednn,
+    optimizer_step,
     quantiles,
     raw_access,
     recurrent,
@@ -86,6 +87,7 @@ _IN_A_BUDGET = (
     recurrent.splitting_batches,
     data_parallel.replicas_in_turn,
     steps.standing_aside,
+    optimizer_step.finishing_updates,
 )
 _AFTER_A_BUDGET = (
     after_a_budget.ending_at_a_module,

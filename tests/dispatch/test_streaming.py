@@ -297,8 +297,8 @@ def test_queued_calls_cannot_be_told_from_immediate_ones(offloading, update):
         optimiser, returned = Scripted(update), None
         with suppress(ZeroDivisionError):
             returned = optimiser.step()
-        with suppress(AttributeError):
-            assert not engine().updates.calls
+            with suppress(AttributeError):
+                assert not engine().updates.calls
         return [returned, optimiser.a, optimiser.b]
 
     compare(offloading("both", WEIGHTS), program)
@@ -396,3 +396,17 @@ def test_on_a_gpu(name):
         got = [x.cpu() for x in program()]
         assert engine().streamer.is_awake
     torch.testing.assert_close(got, want, **CLOSE)
+
+
+def test_an_update_whose_error_ends_the_budget_is_kept(offloading):
+    def update():
+        torch.manual_seed(0)
+        optimisers.append(Scripted(raises))
+        optimisers[-1].step()
+
+    optimisers = []
+    with pytest.raises(ZeroDivisionError):
+        update()
+    with pytest.raises(ZeroDivisionError), offloading("both", WEIGHTS):
+        update()
+    torch.testing.assert_close(optimisers[1].a, optimisers[0].a, **CLOSE)

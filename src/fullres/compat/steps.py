@@ -63,7 +63,6 @@ def standing_aside(session: Session) -> Iterator[None]:
     def after_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         has_state.add(optimizer)
         end_update()
-        _finish_update(session, optimizer)
 
     def end_update() -> None:
         if session.standing_aside():
@@ -77,14 +76,3 @@ def standing_aside(session: Session) -> Iterator[None]:
         update,
     ):
         yield
-
-
-def _finish_update(session: Session, optimizer: Optimizer) -> None:
-    """Run what is left of an update, in one pass over the parameters that are tiled."""
-    engine = session.idle_engine()
-    if engine is not None and engine.storages.virtual_bytes:
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-        buffers = [x for state in states for x in state.values() if isinstance(x, Tensor)]
-        with session.working("the optimiser's step") as engine:
-            engine.evaluate([*weights, *buffers])
