@@ -9,21 +9,26 @@ from harness import assert_tiled, randn, tiled
 
 import fullres
 from fullres import api
-from fullres.compat import declaration, raw_access
+from fullres.compat import declaration, raw_access, steps
 from fullres.dispatch.pytorch import torch_private
 from fullres.tools.doctor import patches
-
-OPTIONAL = [patch for patch in api.PATCHES if patch.otherwise]
 
 
 @pytest.fixture(autouse=True)
 def no_warnings_given(monkeypatch):
     monkeypatch.setattr(declaration, "_warnings", {})
+    if torch.__version__ < "2.8":  # It cannot stand aside.
+        for name in "PATCHES", "_IN_A_BUDGET":
+            kept = [patch for patch in getattr(api, name) if patch is not steps.standing_aside]
+            monkeypatch.setattr(api, name, kept)
+        monkeypatch.setattr(patches, "PATCHES", api.PATCHES)
 
 
 def test_every_patch_applies_to_the_installed_libraries():
     assert not [patch.subject for patch in api.PATCHES if patch.examine()]
-    assert [patch for patch in api.PATCHES if patch.needs] == [p for p in OPTIONAL if p.needs]
+    assert [patch for patch in api.PATCHES if patch.needs] == [
+        patch for patch in api.PATCHES if patch.needs and patch.otherwise
+    ]
 
 
 @pytest.mark.parametrize(

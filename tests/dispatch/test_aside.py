@@ -10,7 +10,10 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import fullres
+from fullres.compat.steps import standing_aside
 from fullres.dispatch.session import Session
+
+pytestmark = pytest.mark.skipif(bool(standing_aside.missing()), reason="needs PyTorch 2.8")
 
 
 def is_aside():

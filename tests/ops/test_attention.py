@@ -51,6 +51,7 @@ def test_masks_on_a_cpu(mask, causal):
     check(attention, *operands(), ops="*for_cpu *for_cpu_backward", tile=1100)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the CPU's fused kernel groups no heads")
 @pytest.mark.parametrize("tile", [1100, 5000])
 @pytest.mark.parametrize(("queries", "keys", "key_heads"), [(9, 30, 2), (30, 9, 1), (1, 40, 2)])
 def test_grouped_heads_with_unequal_lengths(queries, keys, key_heads, tile):

@@ -36,13 +36,13 @@ def sample(kind):
     return x
 
 
-def assert_streams(function, x, op, device="cpu"):
+def assert_streams(function, x, op, device="cpu", rtol=0):
     want = function(x := x.to(device))
     with tiled(x.nbytes // 5, device=device) as run:
         got = function(lazy := x.clone())
         assert is_virtual(lazy)
     assert op in run.report().ops_tiled
-    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(got, want, rtol=rtol, atol=0, equal_nan=True)
 
 
 FLOATS = ["plain", "odd", "nan", "ties", torch.float32]
@@ -82,7 +82,8 @@ def test_quantiles(op, kind, device):
         shares = torch.tensor([0, 0.01, 0.5, 0.998, 1], dtype=x.dtype, device=device)
         return op(x, 0.3, keepdim=True), op(x.flatten(1), shares, dim=-1)
 
-    assert_streams(quantiles, sample(kind), "order_statistics", device)
+    rtol = 1e-5 * (kind is torch.float32)  # Older PyTorch rounds the rank to that type.
+    assert_streams(quantiles, sample(kind), "order_statistics", device, rtol)
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])

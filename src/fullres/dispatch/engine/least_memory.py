@@ -27,6 +27,7 @@ def untiled(call: OpCall) -> Requirement:
     prediction = predict(call)
     dense = [t for t in call.tensors if t.layout is torch.strided and not t.is_nested]
     sizes = {torch_private.storage_key(t) or id(t): torch_private.storage_size(t) for t in dense}
+    sizes |= {record.key: record.nbytes for record in call.records}  # Some show no size.
     workspace = prediction.need - prediction.nbytes
     if prediction.results and is_guessed(call.info.name):
         workspace = max(0, workspace - prediction.nbytes)

@@ -17,10 +17,12 @@ _LARGEST_SIGNAL = 1 << 20
 def _transformed(
     op: Op, x: Node, shape: Sequence[int], dtype: torch.dtype, axes: Sequence[int], *options: Any
 ) -> Node:
-    return along(
-        lambda tile: op(tile, axes, *options), axes, shape, dtype, x,
-        is_fusion_root=True, temporaries=1,
-    )  # fmt: skip
+    def transform(tile: torch.Tensor) -> torch.Tensor:
+        if 0 in tile.stride():  # A tile of constants is expanded, which MKL may reject.
+            tile = tile.clone(memory_format=torch.contiguous_format)
+        return op(tile, axes, *options)
+
+    return along(transform, axes, shape, dtype, x, is_fusion_root=True, temporaries=1)
 
 
 @rule("_fft_r2c", "_fft_c2c", "_fft_c2r")
