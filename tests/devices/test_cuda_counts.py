@@ -7,7 +7,7 @@ from statistics import median
 
 import pytest
 import torch
-from harness import engine
+from harness import engine, is_virtual
 from torch import nn
 
 import fullres
@@ -76,7 +76,7 @@ def leads(monkeypatch):
 
         monkeypatch.setattr(Swapper, method, noted)
 
-    for start, end in ("start_download", "swap_out"), ("start_upload", "swap_in"):
+    for start, end in ("start_d2h", "swap_out"), ("start_h2d", "swap_in"):
         note(start, lambda record, now, end=end: began.update({(record, end): now}))
         note(
             end, lambda record, now, end=end: found[end].append(now - began.get((record, end), now))
@@ -105,6 +105,17 @@ def test_a_step_that_fits_passes_no_dispatch_mode(plain):
     ours = last_step(2048)
     assert (ours["kernels"], ours["down_bytes"], ours["syncs"]) == (plain["kernels"], 0, 0)
     assert ours["calls"] < 4 * plain["kernels"]
+
+
+def test_an_input_arrives_in_one_copy_although_its_layers_are_tiled():
+    image = torch.ones(SHAPE).pin_memory()
+    with fullres.budget("256MiB", device="cuda"):
+        first = image.cuda()
+        policy = engine().policy
+        policy.enter_pressure()
+        policy.evictor.largest_untiled = image.nbytes // 2
+        assert not is_virtual(image.cuda())
+        assert is_virtual(first.relu())
 
 
 def test_the_price_is_told_once_and_reported(caplog):

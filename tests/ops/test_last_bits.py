@@ -61,11 +61,12 @@ def test_a_selected_value_is_found_again_in_its_tensor(select):
     x, weight = randn(1, 1, 30, 20), randn(32, 1, 1, 1)
     scores = F.conv2d(x, weight).sigmoid()
     want = scores == SELECTIONS[select](scores)
-    with OtherBits(), tiled(4096, room=0):
+    with OtherBits() as kernels, tiled(4096, room=0):
         scores = F.conv2d(x, weight).sigmoid()
         selected = SELECTIONS[select](scores)
         selected.sum().item()
         assert torch.equal(scores == selected, want)
+    assert kernels.calls > 1
 
 
 @pytest.mark.parametrize("name", ["max", "min"])

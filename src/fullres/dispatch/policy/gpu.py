@@ -246,6 +246,8 @@ class GpuPolicy(Policy):
     def _suits(self, call: OpCall, largest: int, total: int) -> bool:
         """Return whether the call's tensors leave room enough for swapping the others."""
         most = self.evictor.largest_untiled
+        if largest > most and any(t.device != self.device and t.dim() for t in call.tensors):
+            most = int(TUNING.beside_tiles_share * self._capacity)  # The host waits for each tile.
         share = 1 if self.is_following else TUNING.untiled_op_share
         if largest > most or total > self._capacity * share:
             return False
