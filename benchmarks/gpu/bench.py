@@ -9,7 +9,7 @@ from ..trial import OutOfTime, Trial, perform
 from ..workloads import LARGE
 
 _CONTEXT_GB = 0.6  # of a GPU's VRAM, which the driver takes
-_SETTLING = 4  # steps, in which fullres pins memory and tries how much to tile
+_SETTLING = 7  # steps, in which fullres pins memory and tries how much to tile
 _LONGEST_JOB = 0.25  # of the run's time
 
 

@@ -15,7 +15,7 @@ from .. import side
 from ..models.catalogue import CATALOGUE, LIBRARIES, group_of
 from .steps import judged
 
-_STEPS, _WARMING = 7, 2
+_STEPS, _WARMING = 11, 8
 MODELS = [
     "torchvision.resnet50",
     "torchvision.densenet121",

@@ -13,6 +13,7 @@ from torch import nn
 import fullres
 from fullres.devices.cuda import CudaBackend
 from fullres.dispatch.offload.swap import Swapper
+from fullres.planner.step_history import StepHistory
 from fullres.sizes import MIB
 
 card = sys.modules.get("card_kernels")
@@ -107,13 +108,12 @@ def test_a_step_that_fits_passes_no_dispatch_mode(plain):
     assert ours["calls"] < 4 * plain["kernels"]
 
 
-def test_an_input_arrives_in_one_copy_although_its_layers_are_tiled():
+def test_an_input_arrives_in_one_copy_although_its_layers_are_tiled(monkeypatch):
     image = torch.ones(SHAPE).pin_memory()
+    monkeypatch.setattr(StepHistory, "largest_untiled", lambda *_: image.nbytes // 2)
     with fullres.budget("256MiB", device="cuda"):
         first = image.cuda()
-        policy = engine().policy
-        policy.enter_pressure()
-        policy.evictor.largest_untiled = image.nbytes // 2
+        engine().policy.enter_pressure()
         assert not is_virtual(image.cuda())
         assert is_virtual(first.relu())
 
