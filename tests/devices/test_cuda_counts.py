@@ -115,7 +115,7 @@ def test_an_input_arrives_in_one_copy_although_its_layers_are_tiled(monkeypatch)
         first = image.cuda()
         engine().policy.enter_pressure()
         assert not is_virtual(image.cuda())
-        assert is_virtual(first.relu())
+        assert is_virtual(first.to("cuda", copy=True))  # As large, but the host waits for no tile.
 
 
 def test_the_price_is_told_once_and_reported(caplog):
