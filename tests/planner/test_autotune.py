@@ -52,6 +52,11 @@ def test_a_step_that_waits_for_its_kernels_or_the_host_gets_no_trial(lap):
     assert {device.step(2.0, 1.0, lap) for _ in range(6)} == {"w"}
 
 
+def test_a_modest_stall_gets_a_trial_since_the_clock_misses_the_allocators_waits():
+    device = Device()
+    assert "".join(device.step(2.7, 2.0, Lap(1.6, 0.3, 0.5)) for _ in range(6)) == "wTTwTT"
+
+
 def test_a_slow_first_timing_does_not_decide():
     device = Device()
     assert "".join(device.step(whole, 2.5) for whole in (9, 2, 2, 2, 2, 2)) == "wTTwww"

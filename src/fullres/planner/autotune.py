@@ -64,7 +64,7 @@ class Autotuner:
         if began is not None and nbytes:
             self._queued.append(_TimedStep(self._tiling, began, self._timestamp(), nbytes))
             # More tiles would take the host about twice as long, and the kernels somewhat longer.
-            may_gain = lap is None or max(2 * lap.host - lap.kernels, lap.kernels / 4) < lap.stalled
+            may_gain = lap is None or max(2 * lap.host - lap.kernels, lap.kernels / 6) < lap.stalled
             if may_gain:
                 way = Tiling.SOME if lap is None else Tiling.MORE
                 self._seconds_per_byte.setdefault(way, deque(maxlen=_REMEMBERED_STEPS))
