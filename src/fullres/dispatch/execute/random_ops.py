@@ -97,9 +97,8 @@ class RandomOps:
                 whole, end = reference(2 * quantum + tail), generator.get_state()
                 generator.set_state(start)
                 chunked = torch.cat([generate(2 * quantum), generate(tail)])
-                self._probed[key] = torch.equal(whole, chunked) and torch.equal(
-                    end, generator.get_state()
-                )
+                ends_alike = torch.equal(end, generator.get_state())
+                self._probed[key] = ends_alike and bool((whole == chunked).all())
             finally:
                 generator.set_state(start)
         return self._probed[key]
