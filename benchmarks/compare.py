@@ -20,6 +20,7 @@ SIDES = ["plain", "tight", "loose", "throttled", "unneeded", "floor", *list(PEER
 _SLOW = ("lightstream", "compile")
 _ROOT = Path(__file__).parent
 _UNNEEDED = 16 * GIB
+_UNTIL_ASIDE = 3  # steps after the first, by when a budget that is not needed stands aside
 _DISK_RATE = 500e6
 _SMALL_STEPS = 21  # one such step is too short to time
 
@@ -124,7 +125,7 @@ def _trial(args, name, side_name):
     if side_name == "floor":
         return trial
     if side_name == "unneeded":
-        return replace(trial, budget=_UNNEEDED)
+        return replace(trial, budget=_UNNEEDED, settling=_UNTIL_ASIDE)
     tight, loose = workload.budgets_mib[size]
     return replace(
         trial,
