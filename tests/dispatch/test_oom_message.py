@@ -90,6 +90,9 @@ def test_the_budget_that_it_names_fits_the_step(name):
 TIGHT = {
     "no rule": lambda: torch.ones(6_000_000).neg().cummax(0),
     "one line": lambda: torch.ones(16_000_000).neg().cumsum(0),
+    "count of a mask": lambda: torch.ones(12_000_000).bool().cumsum(0),
+    "product of bytes": lambda: torch.ones(12_000_000).byte().cumprod(0),
+    "wider sum": lambda: torch.ones(20_000_000).half().cumsum(0, dtype=torch.float32),
     "workspace": lambda: torch.ones(6_000_000).neg().sort(),
     "backward in tiles": lambda: large(10_000_000).cummax(0).values.sum().backward(),
 }

@@ -11,7 +11,7 @@ from ...ir.box import volume
 from ...ir.node import Node
 from ...ir.traversal import pending
 from ...ops.aten.workspace import is_guessed
-from ...ops.registry import RuleContext, Unsupported
+from ...ops.registry import Layout, RuleContext, Unsupported
 from ..calls.meta import predict
 from ..calls.op_info import OpCall, info_of, map_tensors, tensors_in
 from ..pytorch import torch_private
@@ -29,7 +29,10 @@ def untiled(call: OpCall) -> Requirement:
     sizes = {torch_private.storage_key(t) or id(t): torch_private.storage_size(t) for t in dense}
     sizes |= {record.key: record.nbytes for record in call.records}  # Some show no size.
     workspace = prediction.need - prediction.nbytes
-    if prediction.results and is_guessed(call.info.name):
+    first = prediction.results[0] if prediction.results else None
+    # Such a kernel begins with a copy of its operand in the result's type.
+    widens = isinstance(first, Layout) and dense and first.dtype.itemsize > dense[0].itemsize
+    if prediction.results and is_guessed(call.info.name) and not widens:
         workspace = max(0, workspace - prediction.nbytes)
     return Requirement(sum(sizes.values()) + prediction.nbytes, workspace)
 
