@@ -82,7 +82,8 @@ def test_quantiles(op, kind, device):
         shares = torch.tensor([0, 0.01, 0.5, 0.998, 1], dtype=x.dtype, device=device)
         return op(x, 0.3, keepdim=True), op(x.flatten(1), shares, dim=-1)
 
-    rtol = 1e-5 * (kind is torch.float32)  # Older PyTorch rounds the rank to that type.
+    # Older PyTorch rounds the rank to that type.
+    rtol = 1e-5 if kind is torch.float32 and torch.__version__ < "2.14" else 0
     assert_streams(quantiles, sample(kind), "order_statistics", device, rtol)
 
 

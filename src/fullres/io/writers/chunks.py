@@ -44,10 +44,10 @@ def _lock_for(tensor: Tensor) -> Lock | None:
         with session.working("imwrite") as engine:
             if unbounded.adopt([tensor], engine):
                 return partial(session.working, "imwrite")
-    return partial(_standing_by, tensor) if unbounded.record_of(tensor) else None
+    return partial(_unbounded_engine, tensor) if unbounded.record_of(tensor) else None
 
 
 @contextmanager
-def _standing_by(tensor: Tensor) -> Iterator[Engine]:
+def _unbounded_engine(tensor: Tensor) -> Iterator[Engine]:
     with unbounded.in_use():
         yield unbounded.engines[tensor.device]
